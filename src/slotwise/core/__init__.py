@@ -1,0 +1,1 @@
+"""The native state machines. Nothing here does I/O or reads a clock."""

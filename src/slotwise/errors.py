@@ -1,0 +1,109 @@
+"""The errors that Slotwise raises, typed by whose fault they are, and their form on the wire."""
+
+from typing import Any, ClassVar
+
+
+class SlotwiseError(Exception):
+    """A failure with a stable `code` and a message that names the cause and the remedy."""
+
+    status: ClassVar[int] = 500
+    type: ClassVar[str] = "server_error"
+    code: str = "internal"
+
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        if code is not None:
+            self.code = code
+
+    def to_wire(self) -> dict[str, Any]:
+        return {"error": {"code": self.code, "message": self.message, "type": self.type}}
+
+
+class InvalidInput(SlotwiseError, ValueError):
+    """The caller's request, file or flag is wrong."""
+
+    status, type, code = 400, "invalid_request_error", "invalid_input"
+
+
+class Unauthenticated(SlotwiseError):
+    """A grant is needed and is missing, expired, revoked or forged."""
+
+    status, type, code = 401, "authentication_error", "unauthenticated"
+
+
+class Forbidden(SlotwiseError):
+    """The grant is good but does not cover the call."""
+
+    status, type, code = 403, "permission_error", "forbidden"
+
+
+class NotFound(SlotwiseError):
+    status, type, code = 404, "not_found_error", "not_found"
+
+
+class Conflict(SlotwiseError):
+    """The call is well formed, but the present state rules it out."""
+
+    status, type, code = 409, "conflict_error", "conflict"
+
+
+class LeaseLost(Conflict):
+    """A held lease expired, was cancelled or was preempted: its slot may be someone else's."""
+
+    code = "lease_lost"
+
+
+class NotAdmitted(Conflict):
+    """A wait for a slot ended without one. `code` is the outcome's status, such as `queue_timeout`."""
+
+    code = "not_admitted"
+
+
+class TooLarge(SlotwiseError):
+    status, type, code = 413, "request_too_large", "too_large"
+
+
+class QueueFull(SlotwiseError):
+    status, type, code = 429, "rate_limit_error", "queue_full"
+
+
+class RunnerError(SlotwiseError):
+    """A model's runner failed to start, load or answer."""
+
+    status, type, code = 502, "runner_error", "runner_failed"
+
+
+class Unavailable(SlotwiseError):
+    """Something that Slotwise needs cannot be had now: the server, a port, a download, an engine."""
+
+    status, type, code = 503, "unavailable_error", "unavailable"
+
+
+class StorageError(Unavailable):
+    """The data directory cannot be read or written. The call changed nothing."""
+
+    type, code = "storage_error", "storage_failed"
+
+
+BY_TYPE: dict[str, type[SlotwiseError]] = {
+    kind.type: kind
+    for kind in (
+        InvalidInput,
+        Unauthenticated,
+        Forbidden,
+        NotFound,
+        Conflict,
+        TooLarge,
+        QueueFull,
+        RunnerError,
+        Unavailable,
+        StorageError,
+    )
+}
+
+
+def from_wire(error: dict[str, Any]) -> SlotwiseError:
+    """Rebuilds the exception from the `error` member of a reply."""
+    kind = BY_TYPE.get(error.get("type", ""), SlotwiseError)
+    return kind(str(error.get("message", "")), code=error.get("code"))

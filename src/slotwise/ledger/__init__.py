@@ -1,0 +1,1 @@
+"""Storage in LMDB: the scheduler's log, and environments for the other parts."""
