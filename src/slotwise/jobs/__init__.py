@@ -1,0 +1,1 @@
+"""DAGs of containers, processes and model calls."""

@@ -1,0 +1,1 @@
+"""One provider for each way of running an op."""

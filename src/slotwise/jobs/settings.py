@@ -1,0 +1,38 @@
+"""The `[jobs]` table of the configuration file."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from slotwise.units import Seconds
+
+
+class JobSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    retention: Seconds = Seconds(7 * 86_400)
+    """How long an ended job, with its logs and stats, is kept."""
+    stop_grace: Seconds = Seconds(10)
+    """The time between SIGTERM and SIGKILL."""
+    max_parallel: Annotated[int, Meta(ge=1)] = 256
+    """The ops of one job that run at once, unless the job says fewer."""
+    health_interval: Seconds = Seconds(5)
+    """The time between continuous health checks of an op that is ready."""
+    restart_delay: Seconds = Seconds(0.1)
+    """The wait before an op's first automatic restart. It doubles each time, up to a minute."""
+    inherit_env: tuple[str, ...] = ()
+    """Variables of the server that host processes get, beyond `PATH`, `HOME` and the locale."""
+    env: dict[str, str] = {}
+    """Variables that every op gets, unless it sets them itself."""
+    container_engine: str | None = None
+    """The socket of Docker or Podman. By default: `DOCKER_HOST`, then their usual sockets."""
+    publish_host: str = "127.0.0.1"
+    """The address on which the ports that containers expose are published."""
+    public_address: str | None = None
+    """The name by which others reach this machine. Jobs read it as `%%global.frps_address%%`."""
+
+    def __post_init__(self) -> None:
+        for name in ("retention", "stop_grace", "restart_delay"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"`{name}` must not be negative")
+        if self.health_interval <= 0:
+            raise ValueError("`health_interval` must be positive")
