@@ -1,0 +1,1 @@
+"""The `slotwise` command: one module per command or group."""

@@ -1,0 +1,54 @@
+"""The entry point. Command NAME is `command` in `cli/NAME.py`, imported only when it runs."""
+
+import importlib
+from typing import Any
+
+import click
+
+from slotwise import __version__
+from slotwise.cli.options import printable
+from slotwise.errors import InvalidInput, SlotwiseError, TooLarge
+
+COMMANDS = {
+    "serve": "Run the server, with or without models.",
+    "pull": "Download a model from Hugging Face.",
+    "chat": "Talk to a model.",
+    "status": "Show the resources and their queues.",
+    "explain": "Say why a request is where it is in its queue.",
+    "hold": "Run a command while holding a slot or GPU memory.",
+    "runner": "List, load and stop the processes that run models.",
+    "job": "Validate, run and follow jobs.",
+    "grant": "Issue, list and revoke grants.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"slotwise.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except SlotwiseError as error:
+            click.echo(f"Error: {printable(error.message, multiline=True)}", err=True)
+            ctx.exit(2 if isinstance(error, InvalidInput | TooLarge) else 1)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="slotwise")
+def slotwise() -> None:
+    """Admission control for local inference."""
+
+
+def main() -> None:
+    slotwise(prog_name="slotwise")

@@ -1,0 +1,63 @@
+"""The options that client commands share, and how they print."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import orjson
+
+Command = Callable[..., Any]
+
+# Control characters, and those that reorder text: either lets a name pose as other output.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+data_dir_option = click.option(
+    "--data-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    callback=lambda _context, _option, path: path and path.expanduser(),
+    envvar="SLOTWISE_DATA_DIR",
+    show_envvar=True,
+    help="The server's data directory, which holds its address and admin.token.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def server_options(command: Command) -> Command:
+    """Adds `--url`, `--token` and `--data-dir`, and passes them as they were given, or None."""
+    url = click.option("--url", envvar="SLOTWISE_URL", show_envvar=True, help="The server's address.")
+    token = click.option("--token", envvar="SLOTWISE_TOKEN", show_envvar=True, help="A grant.")
+    return url(token(data_dir_option(command)))
+
+
+def transport_options(command: Command) -> Command:
+    """Adds the same options, and passes one `transport` in their place."""
+
+    @functools.wraps(command)
+    def connected(*args: Any, url: str | None, token: str | None, data_dir: Path | None, **rest: Any) -> Any:
+        from slotwise.client.transport import Transport
+
+        with Transport(url, token=token, data_dir=data_dir) as transport:
+            return command(*args, transport=transport, **rest)
+
+    return server_options(connected)
+
+
+def printable(text: object, *, multiline: bool = False) -> str:
+    """`text` with everything that a terminal would act on written as an escape."""
+    kept = "\n\t" if multiline else ""
+    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in kept else ascii(match[0])[1:-1], str(text))
+
+
+def print_json(value: object) -> None:
+    click.echo(orjson.dumps(value, option=orjson.OPT_INDENT_2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that ids can be copied. None prints as a dash."""
+    lines = [list(headings), *([printable("-" if cell is None else cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())

@@ -1,0 +1,75 @@
+"""Text files as people really save them: any usual Unicode encoding, any line ending."""
+
+import codecs
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+
+from slotwise.errors import InvalidInput, TooLarge
+from slotwise.units import format_size
+
+# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+# Without a mark, the zero bytes around the first characters, which are ASCII in any document, tell.
+_BY_ZERO_BYTES = {
+    (False, True, True, True): "utf-32-le",
+    (True, True, True, False): "utf-32-be",
+    (False, True, False, True): "utf-16-le",
+    (True, False, True, False): "utf-16-be",
+}
+
+
+def decode_text(data: bytes, name: str | Path) -> str:
+    """The text of `data`, with LF line endings and no byte order mark. `name` is for messages.
+
+    A legacy code page cannot be told from another, so it is refused and not guessed.
+    """
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    encoding = encoding or _BY_ZERO_BYTES.get(tuple(byte == 0 for byte in data[:4]), "utf-8")  # type: ignore[arg-type]
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = _with_lf(data[: error.start].decode(encoding)).count("\n") + 1
+        raise InvalidInput(
+            f"{name}, line {line}: byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; "
+            "save the file as UTF-8",
+            code="bad_encoding",
+        ) from None
+    # Ctrl-Z is how DOS tools end a file.
+    text = _with_lf(text.lstrip("\ufeff")).removesuffix("\x1a")
+    if (position := text.find("\0")) >= 0:
+        line = text.count("\n", 0, position) + 1
+        raise InvalidInput(f"{name}, line {line}: it has a NUL byte, so it is not text", code="bad_encoding")
+    return text
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}", code="unreadable_file") from None
+    if len(data) > max_bytes:
+        raise TooLarge(f"{path} is larger than the limit of {format_size(max_bytes)}")
+    return decode_text(data, path)
+
+
+def nearest(key: str, known: Iterable[str]) -> str | None:
+    """The known name that `key` is most likely a slip for, if any is close."""
+    by_folded = {_fold(name): name for name in known}
+    matches = difflib.get_close_matches(_fold(key[:200]), by_folded, n=1, cutoff=0.6)
+    return by_folded[matches[0]] if matches else None
+
+
+def _fold(name: str) -> str:
+    return name.casefold().replace("-", "_")
+
+
+def _with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

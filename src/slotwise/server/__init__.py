@@ -1,0 +1,1 @@
+"""The HTTP server: a frame, and one route module per part."""

@@ -1,0 +1,117 @@
+"""The one table of who may call what. A route that is missing from it stops the server from starting."""
+
+import re
+from typing import Final
+
+from aiohttp import web
+
+from slotwise.auth import Grant
+from slotwise.core.caller import ANONYMOUS, Caller
+from slotwise.server import gate
+from slotwise.server.gate import Need
+
+GRANT: Final = web.RequestKey("grant", Grant)
+
+# `{}` is any placeholder, whatever its name or pattern. HEAD needs what GET needs.
+_ROUTES_BY_NEED: Final = {
+    gate.PUBLIC: ["GET /health", "GET /openapi.json"],
+    gate.ADMISSION: [
+        "POST /v1/admission/enqueue",
+        "POST /v1/admission/acquire",
+        "POST /v1/admission/watch",
+        "POST /v1/admission/renew",
+        "POST /v1/admission/release",
+        "POST /v1/admission/requeue",
+        "POST /v1/admission/cancel",
+        "POST /v1/admission/reprioritize",
+        "POST /v1/admission/check",
+        "POST /v1/admission/verify",
+        "POST /v1/admission/batch",
+        "POST /v1/admission/recover",
+        "GET /v1/admission/requests/{}",
+        "GET /v1/admission/requests/{}/explain",
+        "GET /v1/resources",
+        "GET /v1/resources/{}",
+        "GET /v1/policy",
+        "GET /v1/status",
+        "GET /metrics",
+    ],
+    gate.INFERENCE: [
+        "GET /v1/models",
+        "GET /v1/models/{}",
+        "POST /v1/chat/completions",
+        "POST /v1/completions",
+        "POST /v1/responses",
+        "POST /v1/embeddings",
+        "POST /v1/rerank",
+        "POST /v1/messages",
+        "POST /v1/messages/count_tokens",
+        "POST /api/chat",
+        "POST /api/generate",
+        "POST /api/embed",
+        "POST /api/embeddings",
+        "POST /api/show",
+        "GET /api/tags",
+        "GET /api/ps",
+        "GET /api/version",
+        "GET /",
+    ],
+    gate.LOCAL_OR_OPERATOR: ["POST /api/pull"],
+    gate.OPERATOR: [
+        "PUT /v1/resources/{}",
+        "DELETE /v1/resources/{}",
+        "POST /v1/resources/{}/preempt",
+        "PUT /v1/policy",
+        "GET /v1/runners",
+        "POST /v1/runners",
+        "GET /v1/runners/{}",
+        "DELETE /v1/runners/{}",
+        "GET /v1/runners/{}/logs",
+        "GET /v1/system",
+        "POST /v1/models/pull",
+        "POST /v1/grants/rotate",
+    ],
+    gate.RESERVE: ["GET /v1/system/reserve"],
+    gate.JOB_READ: [
+        "GET /v1/jobs",
+        "GET /v1/jobs/schema",
+        "GET /v1/jobs/{}",
+        "GET /v1/jobs/{}/groups/{}",
+        "GET /v1/jobs/{}/ops/{}",
+        "GET /v1/jobs/{}/logs",
+        "GET /v1/jobs/{}/stats",
+        "GET /v1/jobs/{}/events",
+    ],
+    gate.JOB_RUN: [
+        "POST /v1/jobs",
+        "DELETE /v1/jobs/{}",
+        "POST /v1/jobs/{}/stop",
+        "POST /v1/jobs/{}/groups/{}/stop",
+        "POST /v1/jobs/{}/groups/{}/restart",
+        "POST /v1/jobs/{}/ops/{}/stop",
+        "POST /v1/jobs/{}/ops/{}/restart",
+    ],
+    gate.ADMIN: ["GET /v1/grants"],
+    # Anyone may delegate what they hold, and take it back.
+    gate.ANY_GRANT: ["POST /v1/grants", "POST /v1/grants/{}/revoke"],
+}
+NEEDS: Final = {route: need for need, routes in _ROUTES_BY_NEED.items() for route in routes}
+
+
+def need_of(route: web.AbstractRoute) -> Need:
+    assert route.resource is not None
+    method = "GET" if route.method == "HEAD" else route.method
+    name = f"{method} {re.sub(r'{[^}]*}', '{}', route.resource.canonical)}"
+    if name not in NEEDS:
+        raise LookupError(f"the route {name} is missing from the access table in {__name__}")
+    return NEEDS[name]
+
+
+def grant_of(request: web.Request) -> Grant | None:
+    """The verified grant of the call. None only on a route that is open to this caller."""
+    return request.get(GRANT)
+
+
+def caller_of(request: web.Request) -> Caller:
+    grant = request.get(GRANT)
+    return ANONYMOUS if grant is None else grant.caller

@@ -1,0 +1,46 @@
+"""What a running server is made of. Route modules find each other's services here."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+if TYPE_CHECKING:
+    from slotwise.admission import AsyncScheduler
+    from slotwise.auth import Authority
+    from slotwise.config import Config
+    from slotwise.gateway import Gateway
+    from slotwise.jobs import JobService
+    from slotwise.runners import ModelPool
+    from slotwise.server.gate import Gate
+    from slotwise.telemetry import Telemetry
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Parts:
+    config: Config
+    """The last good configuration. A module's `reload` still finds the old one here."""
+    url: str
+    """Where a process on this host reaches the server: plain HTTP, on loopback."""
+    scheduler: AsyncScheduler
+    authority: Authority
+    gate: Gate
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set when the server stops accepting, before the grace period for streams."""
+
+    listen: Callable[[str], AbstractAsyncContextManager[int]] = field(init=False)
+    """`async with parts.listen(host) as port` serves there too, in plain HTTP, to callers with a grant."""
+
+    # Only the leader has these. The frame sets the first, and each route module's `lifespan` its own.
+    telemetry: Telemetry = field(init=False)
+    models: ModelPool = field(init=False)
+    gateway: Gateway = field(init=False)
+    jobs: JobService = field(init=False)
+
+
+PARTS = web.AppKey("parts", Parts)

@@ -1,0 +1,104 @@
+"""JSON in and out, and errors in the shape that each route's clients expect."""
+
+from collections.abc import Mapping
+from typing import Any, Final, TypeVar
+
+import msgspec
+import orjson
+from aiohttp import web
+
+from slotwise import limits
+from slotwise.documents import decode_text
+from slotwise.errors import InvalidInput, SlotwiseError, TooLarge
+from slotwise.units import format_size
+
+T = TypeVar("T")
+
+_HEADERS_BY_STATUS: Final = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_ANTHROPIC_TYPES: Final = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    """`value` may hold msgspec structs."""
+    body = orjson.dumps(value, default=msgspec.to_builtins)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def error_reply(path: str, error: SlotwiseError, status: int | None = None) -> web.Response:
+    status = status or error.status
+    body: dict[str, Any]
+    if path.startswith("/api/"):
+        body = {"error": error.message}
+    elif path.startswith("/v1/messages"):
+        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+        body = {"type": "error", "error": {"type": kind, "message": error.message}}
+    else:
+        body = error.to_wire()
+    try:
+        return json_reply(body, status, _HEADERS_BY_STATUS.get(status))
+    except orjson.JSONEncodeError:  # The message quotes a header or path that is not UTF-8.
+        error.message = error.message.encode(errors="backslashreplace").decode()
+        return error_reply(path, error, status)
+
+
+async def read_body(request: web.Request, max_bytes: int) -> bytes:
+    """The whole body. One that is declared too large is refused before it is read."""
+    if (request.content_length or 0) > max_bytes:
+        raise _too_large(max_bytes)
+    content, chunks, size_bytes = request.content, [], 0
+    while chunk := content.read_nowait() or await content.readany():
+        size_bytes += len(chunk)
+        if size_bytes > max_bytes:
+            raise _too_large(max_bytes)
+        chunks.append(chunk)
+        if content.at_eof():
+            break
+    return b"".join(chunks)
+
+
+async def read_json(request: web.Request, max_bytes: int = limits.COMMAND_BYTES) -> dict[str, Any]:
+    """The body as a JSON object, whatever its `Content-Type`. An empty body is an empty object."""
+    return parse_json(await read_body(request, max_bytes))
+
+
+def parse_json(body: bytes) -> dict[str, Any]:
+    try:
+        value = orjson.loads(body)
+    except orjson.JSONDecodeError:
+        # `curl -d @file` sends a file as it was saved, byte order mark and all.
+        try:
+            value = orjson.loads(decode_text(body, "the body").strip() or "{}")
+        except orjson.JSONDecodeError as error:
+            raise InvalidInput(f"the body is not valid JSON: {error}", code="invalid_json") from None
+    if not isinstance(value, dict):
+        raise InvalidInput("the body must be a JSON object", code="invalid_json")
+    return value
+
+
+async def read_struct(request: web.Request, kind: type[T], max_bytes: int = limits.COMMAND_BYTES) -> T:
+    try:
+        return msgspec.convert(await read_json(request, max_bytes), kind)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(str(error).replace("`$.", "`")) from None
+
+
+def query_int(request: web.Request, name: str, default: int, *, lowest: int = 0, highest: int) -> int:
+    if (text := request.query.get(name)) is None:
+        return default
+    try:
+        if lowest <= (value := int(text)) <= highest:
+            return value
+    except ValueError:
+        pass
+    raise InvalidInput(f"{name} must be a whole number from {lowest} to {highest}, not {text[:40]!r}")
+
+
+def _too_large(max_bytes: int) -> TooLarge:
+    return TooLarge(f"the body is larger than this route's limit of {format_size(max_bytes)}")
