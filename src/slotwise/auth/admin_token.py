@@ -1,0 +1,48 @@
+"""`admin.token`: the grant through which whoever can read the data directory administers the server."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Final
+
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
+from slotwise.errors import StorageError, Unauthenticated
+
+FILE_NAME: Final = "admin.token"
+LIFETIME_S: Final = 90 * 86_400
+# Whatever was started under the old token, such as a job, has at least this long to finish.
+REISSUE_BEFORE_MS: Final = 30 * 86_400_000
+
+
+def ensure_admin_token(authority: Authority, data_dir: Path) -> None:
+    """Writes a new token unless the file has a good one, under the current key and far from expiry."""
+    path = data_dir / FILE_NAME
+    if not _is_fresh(authority, path):
+        terms = Terms(subject=Subject("human", "admin"), capabilities=("admin",), ttl_seconds=LIFETIME_S)
+        write_private(path, f"{authority.issue(terms, root=True).token}\n".encode())
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Replaces the file in one step, with mode 0600, so that no reader finds half of it."""
+    try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(content)
+            Path(draft).replace(path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _is_fresh(authority: Authority, path: Path) -> bool:
+    try:
+        grant = authority.verify(path.read_text("ascii").strip())
+        if path.stat().st_mode & 0o077:
+            path.chmod(0o600)
+    except (OSError, UnicodeDecodeError, Unauthenticated):
+        return False
+    left_ms = grant.expires_at_ms - authority.now_ms()
+    return grant.root and grant.key_id == authority.current_key_id() and left_ms > REISSUE_BEFORE_MS
