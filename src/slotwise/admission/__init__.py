@@ -1,0 +1,1 @@
+"""The scheduler as programs use it: group commit, timers and waiters around the native core."""

@@ -1,0 +1,304 @@
+"""What the admission calls take and give, in Python and on the wire."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypedDict
+
+from msgspec import Meta, Struct
+
+from slotwise import limits
+
+Durability = Literal["disk", "process"]
+FinalState = Literal["COMPLETED", "FAILED", "CANCELLED", "INTERRUPTED"]
+
+Score = Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
+Count = Annotated[int, Meta(ge=0, le=limits.COUNT)]
+Positive = Annotated[int, Meta(ge=1, le=limits.COUNT)]
+Millis = Annotated[int, Meta(ge=0, le=limits.DURATION_MS)]
+PositiveMillis = Annotated[int, Meta(ge=1, le=limits.DURATION_MS)]
+Name = Annotated[str, Meta(min_length=1, max_length=limits.ID_BYTES)]
+Weight = Annotated[float, Meta(ge=0.001, le=1_000)]
+
+
+class Policy(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The rules of order and leases. What is left out comes from the ledger's policy, then the defaults."""
+
+    interactive_boost: Score | None = None
+    verification_boost: Score | None = None
+    dependency_weight: Count | None = None
+    dependency_cap: Annotated[int, Meta(ge=0, le=limits.PRIORITY)] | None = None
+    aging_interval_ms: Positive | None = None
+    aging_weight: Annotated[int, Meta(ge=0, le=limits.AGING_WEIGHT)] | None = None
+    lease_duration_ms: PositiveMillis | None = None
+    claim_window_ms: PositiveMillis | None = None
+    queue_wait_timeout_ms: Millis | None = None
+    history: Annotated[int, Meta(ge=0, le=limits.HISTORY)] | None = None
+    preempt_grace_ms: PositiveMillis | None = None
+    max_preemptions: Count | None = None
+
+
+class ResourceSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Anything that has slots."""
+
+    capacity: Annotated[int, Meta(ge=0, le=limits.CAPACITY)]
+    backend: Name | None = None
+    model: Name | None = None
+    location: Name | dict[str, Any] | None = None
+    state: Literal["available", "unavailable"] = "available"
+    context_window: Count | None = None
+    max_output_tokens: Count | None = None
+    max_queue: Annotated[int, Meta(ge=0, le=limits.MAX_QUEUE)] = limits.DEFAULT_MAX_QUEUE
+    policy: Policy = Policy()
+    reserved_slots: Annotated[int, Meta(ge=0, le=limits.CAPACITY)] = 0
+    fairness: Literal["none", "tokens"] = "none"
+    weights: dict[Name, Weight] = {}
+    max_per_agent: Positive | None = None
+    max_per_grant: Positive | None = None
+    tenant_id: Name | None = None
+    """If set, only this tenant sees the resource."""
+
+    def __post_init__(self) -> None:
+        if self.reserved_slots > self.capacity > 0:
+            raise ValueError(f"reserved_slots ({self.reserved_slots}) is above capacity ({self.capacity})")
+
+
+class Resource(ResourceSettings, frozen=True, kw_only=True, forbid_unknown_fields=False):
+    """A registered resource. Its `policy` is the one in force, with every value filled in."""
+
+    resource_id: str
+
+
+class Usage(Struct, frozen=True):
+    input: int = 0
+    output: int = 0
+
+
+class Lease(Struct, frozen=True, kw_only=True):
+    owner_id: str
+    lease_id: str = ""
+    """Empty for anyone but the owner."""
+    fencing_token: int
+    slot: int
+    acquired_at_ms: int
+    expires_at_ms: int
+    slots: tuple[int, ...] = ()
+    """Every slot held, where the request asked for more than one."""
+    yield_by_ms: int | None = None
+    """Set once a preemptible holder is asked to yield: the time at which it will be fenced."""
+
+    def is_active(self, now_ms: int) -> bool:
+        return self.expires_at_ms > now_ms
+
+
+class Admitted(Struct, frozen=True, kw_only=True):
+    inference_request_id: str
+    resource_id: str
+    logical_agent_id: str
+    slot: int
+    lease: Lease
+
+
+class Outcome(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omit_defaults=True):
+    """The answer to a command. `status` says which of the other fields are set."""
+
+    status: Literal[
+        "admitted",
+        "queued",
+        "terminal",
+        "cancelled",
+        "queue_timeout",
+        "unknown",
+        "renewed",
+        "released",
+        "running",
+        "not_found",
+        "active",
+        "yield",
+        "stale",
+    ]
+    inference_request_id: str | None = None
+    admitted: Admitted | None = None
+    position: int | None = None
+    state: FinalState | None = None
+    reason: str | None = None
+    error_message: str | None = None
+    usage: Usage | None = None
+    waited_ms: int | None = None
+    expires_at_ms: int | None = None
+    yield_by_ms: int | None = None
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    capacity: int
+    busy_slots: int
+    idle_slots: int
+    queue_depth: int
+    max_queue_depth: int
+    admitted_count: int
+    completed_count: int
+    failed_count: int
+    cancelled_count: int
+    interrupted_count: int
+    expired_count: int
+    preempted_count: int
+    total_wait_ms: int
+    total_run_ms: int
+    total_input_tokens: int
+    total_output_tokens: int
+    estimated_tokens_running: int
+    estimated_tokens_queued: int
+    avoidable_idle_ms: int
+
+
+class ResourceStatus(Totals, frozen=True, kw_only=True):
+    resource_id: str
+    state: str
+
+
+class ScoreParts(Struct, frozen=True, kw_only=True):
+    """These add up to `effective_priority`. `ceiling` is what a grant's highest priority took off."""
+
+    base: int
+    interactive: int
+    verification: int
+    dependency: int
+    ceiling: int
+    aging: int
+
+
+class RequestStatus(Struct, frozen=True, kw_only=True):
+    inference_request_id: str
+    resource_id: str
+    logical_agent_id: str
+    owner_id: str
+    tenant_id: str
+    state: Literal["QUEUED", "RUNNING"] | FinalState
+    priority_class: Literal["batch", "plain", "verification", "interactive"]
+    position: int | None
+    effective_priority: int
+    priority_parts: ScoreParts
+    enqueued_at_ms: int
+    waited_ms: int
+    slots: int
+    preemptible: bool
+    preemptions: int
+    mission_id: str | None
+    assignment_id: str | None
+    execution_id: str | None
+    slot: int | None = None
+    fencing_token: int | None = None
+    acquired_at_ms: int | None = None
+    expires_at_ms: int | None = None
+    yield_by_ms: int | None = None
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    resources: list[ResourceStatus]
+    queue: list[RequestStatus]
+    aggregate: Totals
+    observed_at_ms: int
+
+
+class Rival(RequestStatus, frozen=True, kw_only=True):
+    why: str
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    """Why a request stands where it does. The lists hold only requests that the caller may read."""
+
+    inference_request_id: str
+    request: RequestStatus
+    resource: ResourceStatus
+    summary: str
+    ahead_count: int
+    ahead: list[Rival]
+    holders: list[RequestStatus]
+    estimated_wait_ms: int | None
+    model_status: str | None = None
+    """From a server, for a model: `loading`, `ready` or `not loaded`."""
+
+
+class RecoveryAction(Struct, frozen=True, kw_only=True):
+    inference_request_id: str
+    resource_id: str
+    action: str
+    reason: str
+
+
+class RecoveryReport(Struct, frozen=True, kw_only=True):
+    scanned_resources: int
+    reconciled_requests: int
+    unchanged_running: int
+    corrupt_resources: int
+    actions: list[RecoveryAction]
+
+
+class ModelRef(TypedDict):
+    provider: str
+    id: str
+
+
+class Priority(TypedDict, total=False):
+    base: int
+    interactive: bool
+    verification: bool
+
+
+class Dependency(TypedDict, total=False):
+    unblocks_count: int
+
+
+class Urgency(Priority, Dependency, total=False):
+    """A request's standing, nested as on the wire or flat."""
+
+    priority: Priority | None
+    dependency: Dependency | None
+
+
+class RequestOptions(Urgency, total=False):
+    logical_agent_id: str
+    agent: str
+    """Short for `logical_agent_id`."""
+    resource_id: str
+    model: ModelRef | None
+    inference_request_id: str | None
+    owner_id: str | None
+    mission_id: str | None
+    assignment_id: str | None
+    execution_id: str | None
+    estimated_input_tokens: int | None
+    max_output_tokens: int | None
+    lease_duration_ms: int | None
+    queue_wait_timeout_ms: int | None
+    slots: int
+    preemptible: bool
+
+
+class PolicyOptions(TypedDict, total=False):
+    interactive_boost: int
+    verification_boost: int
+    dependency_weight: int
+    dependency_cap: int
+    aging_interval_ms: int
+    aging_weight: int
+    claim_window_ms: int
+    history: int
+    preempt_grace_ms: int
+    max_preemptions: int
+
+
+class ResourceOptions(TypedDict, total=False):
+    capacity: int
+    backend: str | None
+    model: str | None
+    location: str | dict[str, Any] | None
+    state: Literal["available", "unavailable"]
+    context_window: int | None
+    max_output_tokens: int | None
+    max_queue: int
+    policy: Policy | Mapping[str, int]
+    reserved_slots: int
+    fairness: Literal["none", "tokens"]
+    weights: Mapping[str, float]
+    max_per_agent: int | None
+    max_per_grant: int | None
+    tenant_id: str | None
