@@ -1,0 +1,213 @@
+"""Starts a child and follows it until nothing of its tree is left."""
+
+import asyncio
+import contextlib
+import math
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from slotwise.processes import orphans
+from slotwise.processes.guardian import GUARDIAN
+from slotwise.processes.stats import TreeStats, measure
+from slotwise.processes.stopping import CENSUS, GRACE_S, boot_id, end_tree
+from slotwise.processes.tree import NO_TAG, Identity, read_process, read_tag
+
+READ_BYTES = 64 * 1024
+LAST_READS = 32  # More than a pipe holds, yet a bound if a process that we cannot kill writes on.
+LEFTOVER_GRACE_S = 1.0
+QUICK_CHECK_PIDS = 512
+STATS_AGE_S = 0.2
+
+Stream = Literal["stdout", "stderr"]
+OnOutput = Callable[[Stream, bytes], None]
+StrPath = str | os.PathLike[str]
+
+
+async def spawn(
+    argv: Sequence[StrPath],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: StrPath | None = None,
+    on_output: OnOutput | None = None,
+) -> "Child":
+    """Starts `argv` in a session of its own. `env` is its whole environment (default: ours).
+
+    Raises OSError, as `subprocess` does, if the program or `cwd` cannot be used. It never suspends, so a
+    cancelled caller cannot lose a child.
+    """
+    pipes: dict[int, Stream] = {}
+    with contextlib.ExitStack() as write_ends, contextlib.ExitStack() as undo:
+
+        def pipe(stream: Stream) -> int:
+            read_end, write_end = os.pipe()
+            undo.callback(os.close, read_end)
+            write_ends.callback(os.close, write_end)
+            pipes[read_end] = stream
+            return write_end
+
+        stdout, stderr = pipe("stdout"), pipe("stderr")
+        # With these arguments Popen uses vfork, whose cost does not grow with our heap; uvloop forks.
+        with GUARDIAN.tagging() as tag:
+            process = subprocess.Popen(
+                argv,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
+            )
+        undo.pop_all()
+    return Child(process, tag, pipes, on_output)
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with code {returncode}"
+    try:
+        return f"was killed by {signal.Signals(-returncode).name}"
+    except ValueError:
+        return f"was killed by signal {-returncode}"
+
+
+class Child:
+    """A process and all that it starts. When the first process ends, the rest are stopped."""
+
+    def __init__(
+        self, process: subprocess.Popen[bytes], tag: int, pipes: dict[int, Stream], on_output: OnOutput | None
+    ) -> None:
+        self.pid = process.pid
+        leader = read_process(self.pid)
+        self.identity = Identity(self.pid, leader.started_ticks if leader else 0, tag, boot_id())
+        self._process = process
+        self._pipes = pipes
+        self._on_output = on_output
+        self._loop = asyncio.get_running_loop()
+        self._started_at = time.monotonic()
+        self._kill_at = math.inf
+        self._ending: asyncio.Task[None] | None = None
+        self._done = asyncio.Event()
+        GUARDIAN.watch(self.identity)
+        orphans.COLLECTORS[self.pid] = process.poll
+        orphans.reap_orphans_on(self._loop)
+        for descriptor in pipes:
+            os.set_blocking(descriptor, False)
+            self._loop.add_reader(descriptor, self._read, descriptor)
+        self._watch_exit()
+
+    @property
+    def returncode(self) -> int | None:
+        """None while the first process runs; `-N` if signal N ended it."""
+        return self._process.returncode
+
+    async def wait(self) -> int:
+        """The return code, once the whole tree is gone and its output delivered. Safe to cancel."""
+        await self._done.wait()
+        return -signal.SIGKILL if self.returncode is None else self.returncode
+
+    async def stop(self, grace_s: float = GRACE_S) -> int:
+        """SIGTERM to the whole tree, and SIGKILL after `grace_s`. The stop goes on if this is cancelled."""
+        self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
+        if self._ending is None and not self._done.is_set():
+            self._ending = self._loop.create_task(self._end_tree())
+        return await self.wait()
+
+    async def stats(self) -> TreeStats:
+        return await CENSUS.read(
+            lambda table: measure(table.members(self.identity, recent=not self._done.is_set())),
+            max_age_s=min(STATS_AGE_S, time.monotonic() - self._started_at),
+        )
+
+    def _watch_exit(self) -> None:
+        try:
+            pidfd = os.pidfd_open(self.pid)
+        except (OSError, AttributeError):  # Old kernels and sandboxes have no pidfd.
+            threading.Thread(target=self._wait_on_thread, daemon=True).start()
+            return
+
+        def readable() -> None:
+            self._loop.remove_reader(pidfd)
+            os.close(pidfd)
+            self._exited()
+
+        self._loop.add_reader(pidfd, readable)
+
+    def _wait_on_thread(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._exited)
+
+    def _exited(self) -> None:
+        self._process.poll()
+        orphans.COLLECTORS.pop(self.pid, None)
+        if self._ending is not None:
+            return
+        if self._surely_alone():
+            self._finish()
+        else:
+            self._kill_at = time.monotonic() + LEFTOVER_GRACE_S
+            self._ending = self._loop.create_task(self._end_tree())
+
+    def _surely_alone(self) -> bool:
+        """Spares a short-lived child the reading of /proc: its leftovers have pids just above its own."""
+        if self.identity.tag == NO_TAG or time.monotonic() - self._started_at > 1:
+            return False
+        checked = self.pid
+        # A leftover may fork and end between two looks, so look until no new pid has appeared.
+        while (last := _last_pid()) != checked:
+            if not checked < last <= self.pid + QUICK_CHECK_PIDS:
+                return False
+            if any(read_tag(pid) == self.identity.tag for pid in range(checked + 1, last + 1)):
+                return False
+            checked = last
+        return True
+
+    async def _end_tree(self) -> None:
+        try:
+            await end_tree(self.identity, lambda: self._kill_at, recent=True)
+        finally:
+            self._process.poll()
+            self._finish()
+
+    def _finish(self) -> None:
+        for descriptor in list(self._pipes):
+            for _ in range(LAST_READS):
+                if not self._read(descriptor):
+                    break
+            self._close(descriptor)
+        GUARDIAN.forget(self.identity)
+        self._done.set()
+
+    def _read(self, descriptor: int) -> bool:
+        try:
+            chunk = os.read(descriptor, READ_BYTES)
+        except BlockingIOError:
+            return False
+        if not chunk:
+            self._close(descriptor)
+        elif self._on_output is not None:
+            try:
+                self._on_output(self._pipes[descriptor], chunk)
+            except Exception as error:
+                self._loop.call_exception_handler({"message": "on_output failed", "exception": error})
+        return bool(chunk)
+
+    def _close(self, descriptor: int) -> None:
+        if self._pipes.pop(descriptor, None) is not None:
+            self._loop.remove_reader(descriptor)
+            os.close(descriptor)
+
+
+def _last_pid() -> int:
+    """The pid that the kernel gave out last in our namespace, or 0 if it does not say."""
+    try:
+        with open("/proc/sys/kernel/ns_last_pid", "rb", buffering=0) as file:  # noqa: PTH123
+            return int(file.read(32))
+    except (OSError, ValueError):
+        return 0

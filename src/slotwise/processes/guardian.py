@@ -1,0 +1,83 @@
+"""Makes children die with this process, even when it is killed with SIGKILL.
+
+PR_SET_PDEATHSIG reaches only the first process of a tree and needs code between fork and exec, which rules
+out vfork. Instead one small process holds a pipe from us, and kills every tagged tree when the pipe closes.
+"""
+
+import contextlib
+import itertools
+import os
+import resource
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+
+from slotwise.processes import tree
+from slotwise.processes.tree import NO_TAG, SERIAL_BITS, TAG_LIMIT, Identity
+
+
+class Guardian:
+    def __init__(self) -> None:
+        self._begin()
+        os.register_at_fork(after_in_child=self._disown)
+
+    def _begin(self) -> None:
+        self._family = 1 << 37 | secrets.randbits(37)
+        self._serials = itertools.count()
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def _disown(self) -> None:
+        """A fork of this process must not hold the pipe open, and gets a guardian of its own."""
+        if self._process is not None and self._process.stdin is not None:
+            self._process.stdin.close()
+        self._begin()
+
+    @contextlib.contextmanager
+    def tagging(self) -> Iterator[int]:
+        """A process started inside the block inherits the tag that it yields."""
+        with self._lock:
+            self._ensure_running()
+            tag = self._family << SERIAL_BITS | next(self._serials) % (1 << SERIAL_BITS)
+            before = resource.getrlimit(TAG_LIMIT)
+            try:
+                resource.setrlimit(TAG_LIMIT, (tag, before[1]))
+            except (OSError, ValueError):
+                tag = NO_TAG
+            try:
+                yield tag
+            finally:
+                if tag != NO_TAG:
+                    resource.setrlimit(TAG_LIMIT, before)
+
+    def watch(self, identity: Identity) -> None:
+        if identity.tag == NO_TAG:
+            self._tell(f"{identity.pid} {identity.started_ticks}\n")
+
+    def forget(self, identity: Identity) -> None:
+        if identity.tag == NO_TAG:
+            self._tell(f"{identity.pid}\n")
+
+    def _tell(self, line: str) -> None:
+        if self._process is not None and self._process.stdin is not None:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(line.encode())
+
+    def _ensure_running(self) -> None:
+        # When PID 1 ends, the kernel kills its whole namespace.
+        if os.getpid() == 1 or (self._process is not None and self._process.poll() is None):
+            return
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", tree.__file__, str(self._family), str(os.getsid(0))],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+
+
+GUARDIAN = Guardian()

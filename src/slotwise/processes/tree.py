@@ -1,0 +1,147 @@
+"""Which processes belong to a child, however they have detached themselves.
+
+A process can leave its group and session, outlive its parent and clear its environment, but it inherits
+resource limits. So each child starts with a tag in its soft RLIMIT_LOCKS, a limit that Linux stores and
+no longer enforces. A tree is whatever carries the tag or shares the leader's session, and their descendants.
+
+Run as a script, this file is the guardian (see `guardian.py`), so it imports the standard library only.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+TAG_LIMIT = 10  # RLIMIT_LOCKS, for which `resource` has no name
+SERIAL_BITS = 24  # A tag is its supervisor's random family, then a serial number.
+NO_TAG = -1
+KILL_ROUNDS = 200
+
+
+class Identity(NamedTuple):
+    """Names one process tree for ever. It survives JSON: `Identity(*json.loads(json.dumps(identity)))`."""
+
+    pid: int
+    started_ticks: int
+    tag: int
+    boot_id: str
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    started_ticks: int
+    tag: int
+    cpu_ticks: int
+    resident_pages: int
+    zombie: bool
+
+
+def read_tag(pid: int) -> int:
+    try:
+        return resource.prlimit(pid, TAG_LIMIT)[0]
+    except OSError:
+        return NO_TAG
+
+
+def read_process(pid: int) -> Process | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:  # noqa: PTH123
+            # The command name may hold spaces and brackets; the fields start after its last bracket.
+            fields = file.read(2048).rpartition(b")")[2].split()
+        return Process(
+            pid,
+            parent=int(fields[1]),
+            session=int(fields[3]),
+            started_ticks=int(fields[19]),
+            tag=read_tag(pid),
+            cpu_ticks=sum(map(int, fields[11:15])),
+            resident_pages=int(fields[21]),
+            # A process whose first thread has ended shows as a zombie while its other threads run.
+            zombie=fields[0] in b"ZX" and int(fields[17]) <= 1,
+        )
+    except (OSError, IndexError):
+        return None
+
+
+class ProcessTable:
+    """The live processes at one moment, outside the supervisor's own session, which no tree can join."""
+
+    def __init__(self, own_session: int) -> None:
+        self.taken_at = time.monotonic()
+        self.by_pid: dict[int, Process] = {}
+        self.by_tag: dict[int, list[Process]] = defaultdict(list)
+        self._by_session: dict[int, list[Process]] = defaultdict(list)
+        self._by_parent: dict[int, list[Process]] = defaultdict(list)
+        for name in os.listdir("/proc"):  # noqa: PTH208
+            process = read_process(int(name)) if name.isdigit() else None
+            if process is None or process.zombie or process.session == own_session:
+                continue
+            self.by_pid[process.pid] = process
+            self.by_tag[process.tag].append(process)
+            self._by_session[process.session].append(process)
+            self._by_parent[process.parent].append(process)
+
+    def members(self, identity: Identity, *, recent: bool) -> list[Process]:
+        """`recent`: the leader was alive a moment ago, so a leaderless session of its number is its own."""
+        roots = list(self.by_tag.get(identity.tag, ())) if identity.tag != NO_TAG else []
+        leader = self.by_pid.get(identity.pid)
+        if recent if leader is None else leader.started_ticks == identity.started_ticks:
+            roots += self._by_session.get(identity.pid, ())
+        return self.with_descendants(roots)
+
+    def with_descendants(self, roots: Iterable[Process]) -> list[Process]:
+        found: dict[int, Process] = {}
+        pending = list(roots)
+        while pending:
+            process = pending.pop()
+            if process.pid not in found:
+                found[process.pid] = process
+                pending += self._by_parent.get(process.pid, ())
+        return list(found.values())
+
+
+def send(processes: Iterable[Process], number: int) -> int:
+    """Signals those that are still the processes they were, and returns how many."""
+    reached = 0
+    for process in processes:
+        now = read_process(process.pid)
+        if now is not None and now.started_ticks == process.started_ticks:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(process.pid, number)
+                reached += 1
+    return reached
+
+
+def guard(family: int, supervisor_session: int) -> None:
+    """Waits for standard input to close, then kills every tree of the family.
+
+    Where tags cannot be set, the supervisor writes `PID TICKS` for each leader and `PID` when it has ended.
+    """
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    untagged: dict[int, Identity] = {}
+    for line in sys.stdin:
+        pid, *ticks = map(int, line.split())
+        if ticks:
+            untagged[pid] = Identity(pid, ticks[0], NO_TAG, "")
+        else:
+            untagged.pop(pid, None)
+    for _ in range(KILL_ROUNDS):
+        table = ProcessTable(supervisor_session)
+        doomed = table.with_descendants(p for p in table.by_pid.values() if p.tag >> SERIAL_BITS == family)
+        for identity in untagged.values():
+            doomed += table.members(identity, recent=True)
+        if not send(doomed, signal.SIGKILL):
+            return
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    guard(int(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,49 @@
+"""How the gateway talks to whatever runs a model: always in llama-server's OpenAI dialect."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Features:
+    prefill: bool = False
+    """A final `assistant` message is continued, and the reply starts by repeating it."""
+    llama_fields: bool = False
+    """llama-server's own request fields, such as `return_progress`, are understood or harmlessly ignored."""
+    tokenize: bool = False
+    """`/tokenize` and `/apply-template` exist."""
+    tools: bool = False
+    vision: bool = False
+    embeddings: bool = False
+    reranking: bool = False
+
+
+class RunnerReply(ABC):
+    """A reply whose headers have arrived. Reading it raises RunnerError if the runner is lost."""
+
+    status: int
+    content_type: str
+
+    @abstractmethod
+    def chunks(self) -> AsyncIterator[bytes]:
+        """The body as it arrives. A chunk can end anywhere, even inside a character."""
+
+    async def read(self) -> bytes:
+        return b"".join([chunk async for chunk in self.chunks()])
+
+
+class RunnerClient(ABC):
+    features: Features
+
+    @abstractmethod
+    def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[RunnerReply]:
+        """Sends JSON to a path such as `/v1/chat/completions`.
+
+        Leaving the block before the body's end closes the connection, which stops the generation. An error
+        status is a reply like any other; RunnerError means that there was no reply.
+        """
+
+    @abstractmethod
+    async def close(self) -> None: ...

@@ -1,0 +1,40 @@
+"""Tells a Hugging Face repository from a path, and names the model that either holds."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+_WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
+_REPOSITORY = re.compile(rf"(?:(?:https://)?(?:hf|huggingface)\.co/)?({_WORD}/{_WORD})/?(?::({_WORD}))?")
+SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+class Repository(NamedTuple):
+    id: str
+    quant: str | None
+
+    def __str__(self) -> str:
+        return f"{self.id}:{self.quant}" if self.quant else self.id
+
+    @property
+    def model_name(self) -> str:
+        name = re.sub(r"[-_.]gguf$", "", self.id.partition("/")[2].lower())
+        return f"{name}:{self.quant.lower()}" if self.quant else name
+
+
+def parse_repository(source: str) -> Repository | None:
+    """Judges by form alone: `owner/name[:QUANT]`, with or without `hf.co/`."""
+    match = _REPOSITORY.fullmatch(source.strip())
+    if match is None or ".." in match[1] or match[1].lower().endswith(".gguf"):
+        return None
+    return Repository(match[1], None if match[2] == "latest" else match[2])
+
+
+def locate(source: str, base: Path) -> str:
+    """A repository as it is, or else an absolute path. What exists under `base` beats a repository."""
+    path = base / Path(source).expanduser()
+    return source if parse_repository(source) and not path.exists() else str(path.absolute())
+
+
+def file_model_name(path: Path) -> str:
+    return re.sub(r"\.gguf$", "", SPLIT_SUFFIX.sub("", path.name), flags=re.IGNORECASE)

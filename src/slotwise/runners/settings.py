@@ -1,0 +1,132 @@
+"""The `[runners]` and `[models.NAME]` tables of the configuration."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta
+
+from slotwise.errors import InvalidInput
+from slotwise.units import Bytes, Seconds
+
+MAX_PARALLEL = 100_000
+MAX_LOCAL_PARALLEL = 256  # llama.cpp's own limit on sequences
+MAX_CONTEXT_TOKENS = 1 << 24
+
+LocalBackend = Literal["llama-server", "ollama"]
+KvCacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
+Positive = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0)]
+PRIORITY_CLASSES = ("interactive", "verification", "batch")
+
+
+class RunnerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    backend: LocalBackend = "llama-server"
+    executable: str | None = None
+    """The program of the default backend: a path, or a name on `PATH`."""
+    auto_install: bool = True
+    memory_budget: Bytes | None = None
+    max_loaded: Positive | None = None
+    keep_alive: Seconds = Seconds(300)
+    min_residency: Seconds | None = None
+    """How long a busy model keeps its place. By default, long enough to be worth its loading time."""
+    load_timeout: Seconds = Seconds(300)
+    stop_grace: Seconds = Seconds(3)
+    num_threads: Positive | None = None
+    gpu_lib_paths: tuple[Path, ...] = ()
+    env: dict[str, str] = {}
+    ollama_store: Path | None = None
+    """Serve the models of this Ollama store too, as `--from-ollama` does."""
+
+    def __post_init__(self) -> None:
+        if self.load_timeout <= 0:
+            raise InvalidInput("load_timeout must be above zero")
+        if self.stop_grace < 0 or (self.min_residency or 0) < 0:
+            raise InvalidInput("stop_grace and min_residency cannot be negative")
+
+
+class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a runner is told when it loads a model. None leaves the choice to Slotwise or the runner."""
+
+    parallel: Annotated[int, Meta(ge=1, le=MAX_PARALLEL)] = 2
+    num_ctx: Annotated[int, Meta(ge=16, le=MAX_CONTEXT_TOKENS)] | None = None
+    """Tokens for each slot."""
+    batch_size: Positive | None = None
+    num_threads: Positive | None = None
+    flash_attention: bool | None = None
+    kv_cache_type: KvCacheType = "f16"
+    gpu_layers: Annotated[int, Meta(ge=-1)] | None = None
+    """-1 is all of them."""
+    embeddings: bool | None = None
+    reranking: bool | None = None
+    mmproj: Path | None = None
+    prompt_cache: Bytes | None = None
+    aliases: tuple[str, ...] | dict[str, str | int] = ()
+    """Names or globs. `"claude-*@interactive"`, or a table of alias to priority, gives one a priority."""
+    pinned: bool = False
+    extra_args: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.flash_attention is False and self.kv_cache_type not in ("f32", "f16", "bf16"):
+            raise InvalidInput(f'kv_cache_type = "{self.kv_cache_type}" needs flash_attention')
+        for alias, priority in self.alias_priorities().items():
+            if not alias:
+                raise InvalidInput("an alias cannot be empty")
+            if not (priority is None or priority in PRIORITY_CLASSES or priority.removeprefix("-").isdecimal()):
+                raise InvalidInput(
+                    f"alias {alias!r} has the priority {priority!r}: "
+                    f"use {', '.join(PRIORITY_CLASSES)} or an integer"
+                )
+
+    def alias_priorities(self) -> dict[str, str | None]:
+        """Each alias with its priority, written as in the `X-Slotwise-Priority` header."""
+        if isinstance(self.aliases, dict):
+            return {alias: str(priority) or None for alias, priority in self.aliases.items()}
+        return {name: priority or None for name, _, priority in (a.partition("@") for a in self.aliases)}
+
+
+class ModelSettings(LoadOptions, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    source: str | None = None
+    """A GGUF file, a folder of them, or a Hugging Face repository."""
+    backend: LocalBackend | Literal["openai"] | None = None
+    keep_alive: Seconds | None = None
+    """Negative is for ever."""
+    memory: Bytes | None = None
+    """Replaces the estimate."""
+
+    executable: str | None = None
+    ollama_engine: bool = False
+    gpu_lib_paths: tuple[Path, ...] = ()
+    env: dict[str, str] = {}
+
+    base_url: str | None = None
+    api_key_env: str | None = None
+    upstream_model: str | None = None
+
+    # These go to the model's resource in the scheduler.
+    reserved_slots: Count | None = None
+    fairness: str | None = None
+    weights: dict[str, Any] | None = None
+    max_per_agent: Count | None = None
+    max_per_grant: Count | None = None
+    max_queue: Count | None = None
+    policy: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backend == "openai":
+            url = urlsplit(self.base_url or "")
+            if url.scheme not in ("http", "https") or not url.hostname:
+                raise InvalidInput('backend = "openai" needs a base_url such as "http://127.0.0.1:8000/v1"')
+            if self.source is not None:
+                raise InvalidInput('backend = "openai" takes no source: name the model in upstream_model')
+        elif self.base_url or self.api_key_env or self.upstream_model:
+            raise InvalidInput('base_url, api_key_env and upstream_model need backend = "openai"')
+        elif not self.source:
+            raise InvalidInput("source is missing: name a GGUF file, a folder or a Hugging Face repository")
+        elif self.parallel > MAX_LOCAL_PARALLEL:
+            raise InvalidInput(f"parallel is {self.parallel}; a runner has at most {MAX_LOCAL_PARALLEL} slots")
+
+
+QUEUE_FIELDS = ("reserved_slots", "fairness", "weights", "max_per_agent", "max_per_grant", "max_queue")
