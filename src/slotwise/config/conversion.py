@@ -1,0 +1,171 @@
+"""Turns the values that people write into settings structs, guided by the structs' own types."""
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from slotwise.config.toml_file import KeyPath
+from slotwise.documents import nearest
+from slotwise.errors import InvalidInput
+from slotwise.units import Bytes, Seconds, parse_duration, parse_size
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+_BOOLEANS: Final = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+_IN_WORDS: Final = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text",
+    "bool": "true or false",
+    "array": "a list, in [brackets]",
+    "object": "a table",
+}
+
+
+class BadSetting(Exception):
+    def __init__(self, key: KeyPath, problem: str) -> None:
+        self.key, self.problem = key, problem
+
+
+class UnknownKey(BadSetting):
+    pass
+
+
+def to_struct(values: dict[str, Any], kind: type[S], folder: Path, key: KeyPath = ()) -> S:
+    """Relative paths start at `folder`. `key` is where `values` are in the whole configuration."""
+    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    converted = {}
+    for name, value in values.items():
+        if (field := fields.get(name)) is None:
+            raise UnknownKey((*key, name), _suggestion(key, name, value, list(fields)))
+        try:
+            tidy = _tidy(value, inspect.type_info(field.type), folder, (*key, name))
+            converted[field.name] = msgspec.convert(tidy, field.type)
+        except ValueError as error:
+            raise BadSetting((*key, name), _reworded(error, value)) from None
+    if missing := [name for name, field in fields.items() if field.required and name not in values]:
+        raise BadSetting(key, f"{missing[0]} is missing")
+    try:
+        return kind(**converted)
+    except ValueError as error:
+        blamed = next((word for word in re.findall(r"\w+", str(error)) if word in values), None)
+        raise BadSetting((*key, blamed) if blamed else key, str(error).replace("`", "")) from None
+
+
+def to_path(value: object, folder: Path) -> Path:
+    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+        raise InvalidInput(f"expected a path, not {value!r}")
+    try:
+        return folder / Path(value).expanduser()
+    except RuntimeError:
+        raise InvalidInput(f"{str(value)!r} starts with the home of an unknown user") from None
+
+
+def _tidy(value: Any, kind: inspect.Type, folder: Path, key: KeyPath) -> Any:
+    """`value` as `kind` would have it, where there is one obvious reading; otherwise as it is."""
+    match kind:
+        case inspect.Metadata():
+            return _tidy(value, kind.type, folder, key)
+        case inspect.UnionType():
+            return _tidy_union(value, kind, folder, key)
+        case inspect.StructType() if isinstance(value, dict):
+            return to_struct(value, kind.cls, folder, key)
+        case inspect.DictType() if isinstance(value, dict):
+            return {
+                name: _tidy_entry(item, kind.value_type, folder, (*key, name)) for name, item in value.items()
+            }
+        case inspect.CollectionType() if isinstance(value, list | tuple):
+            return [_tidy(item, kind.item_type, folder, key) for item in value]
+        case inspect.CustomType() if issubclass(kind.cls, Path):
+            return to_path(value, folder)
+        case inspect.CustomType():
+            parsers: dict[type, Callable[[object], Any]] = {Seconds: parse_duration, Bytes: parse_size}
+            return parsers[kind.cls](value)
+        case inspect.LiteralType():
+            return _choice(value, kind.values)
+        case inspect.EnumType():
+            return _choice(value, tuple(member.value for member in kind.cls))
+        case inspect.BoolType():
+            return _BOOLEANS.get(str(value).strip().lower(), value)
+        case inspect.IntType() | inspect.FloatType():
+            return _number(value)
+        case inspect.StrType() if type(value) is int:
+            return str(value)
+    return value
+
+
+def _tidy_entry(value: Any, kind: inspect.Type, folder: Path, key: KeyPath) -> Any:
+    if isinstance(kind, inspect.StructType) and not isinstance(value, dict):
+        raise BadSetting(key, f"expected a table, which starts with a line like [{key[0]}.NAME]")
+    try:
+        return _tidy(value, kind, folder, key)
+    except ValueError as error:
+        raise BadSetting(key, str(error)) from None
+
+
+def _tidy_union(value: Any, kind: inspect.UnionType, folder: Path, key: KeyPath) -> Any:
+    members = [member for member in kind.types if not isinstance(member, inspect.NoneType)]
+    if len(members) == 1:
+        return _tidy(value, members[0], folder, key)
+    for member in members:
+        # Text is what anything else falls back to, so nothing is turned into it here.
+        if not isinstance(member, inspect.StrType):
+            with suppress(ValueError):
+                if (tidy := _tidy(value, member, folder, key)) is not value:
+                    return tidy
+    return value
+
+
+def _choice(value: object, choices: tuple[Any, ...]) -> Any:
+    for choice in choices:
+        if str(choice).casefold() == str(value).strip().casefold():
+            return choice
+    close = nearest(str(value), map(str, choices))
+    hint = f"; did you mean {close!r}?" if close else ""
+    raise ValueError(f"{value!r} is not one of {', '.join(map(str, choices))}{hint}")
+
+
+def _number(value: Any) -> Any:
+    """Leaves "1,000" alone, since it is a thousand in one country and one in the next."""
+    number = value
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return int(value)
+        with suppress(ValueError):
+            number = float(value)
+        if re.fullmatch(r"\s*-?[1-9]\d{0,2}\.000\s*", value):
+            return value
+    if not isinstance(number, float):
+        return value
+    if not math.isfinite(number):
+        raise ValueError(f"expected a finite number, not {value!r}")
+    return int(number) if number.is_integer() else number
+
+
+def _suggestion(table: KeyPath, name: str, value: object, known: list[str]) -> str:
+    if len(table) == 2 and isinstance(value, dict) and nearest(name, known) is None:
+        return f'if the dot is part of the name, write [{table[0]}."{table[1]}.{name}"]'
+    if close := nearest(name, known):
+        return f"did you mean {close!r}?"
+    return f"the keys here are {', '.join(known)}"
+
+
+def _reworded(error: ValueError, value: object) -> str:
+    if not isinstance(error, msgspec.ValidationError):
+        return str(error)
+    problem = re.sub(r", got `\w+`| - at `.*`| \| null", "", str(error)).replace("Expected", "expected")
+    problem = re.sub(
+        "`([^`]*)`", lambda kinds: " or ".join(_IN_WORDS.get(k, k) for k in kinds[1].split(" | ")), problem
+    )
+    if isinstance(value, list | dict):
+        return f"{problem} for each item" if " - at " in str(error) else problem
+    return f"{problem}, not {repr(value)[:80]}"

@@ -1,0 +1,105 @@
+"""Reads the flags, the environment and the file into one Config, and says where any mistake is."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from slotwise import limits
+from slotwise.config.conversion import BadSetting, UnknownKey, to_path, to_struct
+from slotwise.config.models import with_arguments, with_checked_models
+from slotwise.config.settings import Config, ServerSettings
+from slotwise.config.toml_file import KeyPath, TomlFile
+from slotwise.errors import InvalidInput
+
+_LISTS: Final = ("cors_origins", "allowed_hosts")
+_PATHS: Final = ("data_dir", "tls_cert", "tls_key")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sources:
+    """Where the configuration comes from. A reload reads the same sources again."""
+
+    file: Path | None = None
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    """Keys of `[server]`."""
+    models: Sequence[str] = ()
+    from_ollama: str | None = None
+    """A folder, or empty for Ollama's usual one."""
+    environ: Mapping[str, str] = field(default_factory=lambda: os.environ)
+
+
+def load(sources: Sources) -> Config:
+    """Raises InvalidInput for anything wrong, a missing model file included. Writes nothing."""
+    file = None if sources.file is None else TomlFile(_from_here(sources.file))
+    folder = file.path.parent if file else Path.cwd()
+    values = dict(file.values) if file else {}
+    overrides, origins = _overrides(sources)
+    if isinstance(server := values.get("server", {}), dict):
+        values["server"] = server | overrides
+    try:
+        config = with_checked_models(to_struct(values, Config, folder), folder)
+        _check_resources(config)
+    except BadSetting as mistake:
+        raise InvalidInput(_explain(mistake, file, origins), code="bad_config") from None
+    return with_arguments(config, sources.models, sources.from_ollama)
+
+
+def _overrides(sources: Sources) -> tuple[dict[str, Any], dict[KeyPath, str]]:
+    """The `[server]` values of the flags and the environment, and the flag or variable that gave each."""
+    values: dict[str, Any] = {}
+    origins: dict[KeyPath, str] = {}
+    for name in ServerSettings.__struct_fields__:
+        variable = f"SLOTWISE_{name.upper()}"
+        text = sources.environ.get(variable, "").strip()
+        if name in sources.flags:
+            values[name], origins["server", name] = sources.flags[name], "--" + name.replace("_", "-")
+        # Kubernetes sets SLOTWISE_PORT=tcp://... in every pod beside a service that is named slotwise.
+        elif text and not (name == "port" and text.startswith("tcp://")):
+            values[name] = text.replace(",", " ").split() if name in _LISTS else text
+            origins["server", name] = variable
+        if name in _PATHS and str(values.get(name, "")).strip():
+            values[name] = _from_here(values[name])
+    return values, origins
+
+
+def _check_resources(config: Config) -> None:
+    for table, names in (("resources", config.resources), ("models", config.models)):
+        for name in names:
+            if not (name and name.isprintable() and len(name.encode()) <= limits.ID_BYTES):
+                raise BadSetting(
+                    (table, name), f"a name must be 1 to {limits.ID_BYTES} bytes of printable text"
+                )
+    for name in config.resources.keys() & config.models.keys():
+        raise BadSetting(("resources", name), "a model is already a resource, and one has this name")
+    if len(config.resources) + len(config.models) > limits.RESOURCES:
+        raise BadSetting(("resources",), f"there can be at most {limits.RESOURCES} resources and models")
+
+
+def _explain(mistake: BadSetting, file: TomlFile | None, origins: Mapping[KeyPath, str]) -> str:
+    key, problem = mistake.key, mistake.problem
+    if key in origins:
+        return f"{origins[key]}: {problem}"
+    place = file.place(key) if file else "the configuration"
+    if not isinstance(mistake, UnknownKey):
+        return f"{place}: {'.'.join(key)}: {problem}"
+    if home := _table_with(key[-1]):
+        problem = f"it belongs under [{home}]" if len(key) == 1 else f"{problem} (or move it under [{home}])"
+    within = f" in [{'.'.join(key[:-1])}]" if len(key) > 1 else ""
+    return f"{place}: unknown key {key[-1]!r}{within}; {problem}"
+
+
+def _table_with(name: str) -> str | None:
+    """The top-level table that has a key of this name: a line easily ends up under the wrong heading."""
+    for table in msgspec.structs.fields(Config):
+        kind = next(iter(getattr(table.type, "__args__", ())), table.type)
+        if name in getattr(kind, "__struct_fields__", ()):
+            return table.name
+    return None
+
+
+def _from_here(path: str | Path) -> Path:
+    return to_path(path, Path.cwd())

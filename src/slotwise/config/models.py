@@ -1,0 +1,111 @@
+"""Finds what the configuration and `serve`'s arguments say about models, before anything is started."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from slotwise.admission.types import ResourceSettings
+from slotwise.config.conversion import BadSetting, to_path, to_struct
+from slotwise.config.settings import Config
+from slotwise.config.toml_file import KeyPath
+from slotwise.documents import nearest
+from slotwise.errors import InvalidInput
+from slotwise.runners.models.ollama_store import default_store
+from slotwise.runners.models.weights import open_weights
+from slotwise.runners.names import file_model_name, parse_repository
+from slotwise.runners.settings import QUEUE_FIELDS, ModelSettings
+
+
+def with_checked_models(config: Config, folder: Path) -> Config:
+    """Makes paths absolute, and checks what a model passes on to the scheduler."""
+    with _blaming(("runners", "executable")):
+        runners = replace(config.runners, executable=_program(config.runners.executable, folder))
+    if runners.ollama_store is not None:
+        with _blaming(("runners", "ollama_store")):
+            _require_store(runners.ollama_store)
+    models = {name: _checked(name, settings, folder) for name, settings in config.models.items()}
+    return replace(config, runners=runners, models=models)
+
+
+def with_arguments(config: Config, arguments: Sequence[str], from_ollama: str | None) -> Config:
+    """Adds each MODEL under the name of its file, folder or repository."""
+    models = dict(config.models)
+    for argument in arguments:
+        source = _locate(argument, Path.cwd())
+        if any(settings.source == source for settings in models.values()):
+            continue
+        repository = parse_repository(source)
+        name = repository.model_name if repository else file_model_name(Path(source))
+        if name in models or name in config.resources:
+            raise InvalidInput(
+                f"{argument} would be named {name!r}, which is taken; give it a [models.NAME] table"
+            )
+        models[name] = ModelSettings(source=source)
+    runners = config.runners
+    if from_ollama is not None:
+        store = to_path(from_ollama, Path.cwd()) if from_ollama else runners.ollama_store or default_store()
+        _require_store(store)
+        runners = replace(runners, ollama_store=store)
+    return replace(config, runners=runners, models=models)
+
+
+def _checked(name: str, settings: ModelSettings, folder: Path) -> ModelSettings:
+    key = ("models", name)
+    with _blaming((*key, "source")):
+        source = settings.source and _locate(settings.source, folder)
+    with _blaming((*key, "executable")):
+        executable = _program(settings.executable, folder)
+    if settings.mmproj is not None and not os.access(settings.mmproj, os.R_OK):
+        raise BadSetting((*key, "mmproj"), _missing(settings.mmproj))
+    queue = {
+        field: value for field in (*QUEUE_FIELDS, "policy") if (value := getattr(settings, field)) is not None
+    }
+    resource = to_struct({"capacity": settings.parallel, **queue}, ResourceSettings, folder, key)
+    queue = {field: msgspec.to_builtins(getattr(resource, field)) for field in queue}
+    return replace(settings, source=source, executable=executable, **queue)
+
+
+def _locate(source: str, folder: Path) -> str:
+    """A repository as it is, or else an absolute path. What exists on disk beats a repository."""
+    path = to_path(source, folder)
+    if not os.access(path, os.F_OK):
+        if parse_repository(source):
+            return source.strip()
+        raise InvalidInput(
+            f"{_missing(path)}; a model is a GGUF file, a folder of them, or a repository (OWNER/NAME)",
+            code="bad_model",
+        )
+    if not path.is_dir():
+        open_weights(path)
+    # Otherwise links are kept: in a download cache, only the link has the model's name.
+    return str(path.resolve() if path.name == ".." else path)
+
+
+def _program(executable: str | None, folder: Path) -> str | None:
+    """A bare name is left for `PATH`."""
+    return str(to_path(executable, folder)) if executable and "/" in executable else executable
+
+
+def _require_store(store: Path) -> None:
+    if not any(os.access(root / "manifests", os.R_OK) for root in (store, store / "models")):
+        raise InvalidInput(f"{store} is not an Ollama store: it has no readable manifests folder")
+
+
+def _missing(path: Path) -> str:
+    try:
+        close = nearest(path.name, [neighbour.name for neighbour in path.parent.iterdir()])
+    except OSError:
+        close = None
+    return f"there is no file {path}" + (f" (did you mean {close}?)" if close else "")
+
+
+@contextmanager
+def _blaming(key: KeyPath) -> Iterator[None]:
+    try:
+        yield
+    except InvalidInput as error:
+        raise BadSetting(key, error.message) from None

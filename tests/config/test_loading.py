@@ -1,0 +1,167 @@
+import codecs
+from pathlib import Path
+
+import gguf
+import pytest
+
+from slotwise.config import Sources, load
+from slotwise.errors import InvalidInput
+
+SAMPLE = """\
+# Café
+[server]
+port = 9000
+durability = "process"
+require_auth = true
+data_dir = "état partagé"
+
+[policy]
+aging_interval_ms = 500
+
+[runners]
+memory_budget = "20GiB"
+
+[models.smol]
+source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+keep_alive = "5m"
+backend = "ollama"
+fairness = "tokens"
+policy = { history = 7 }
+
+[resources."team/gpu0"]
+capacity = 1
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, environ=None, **sources):
+        path = tmp_path / "slotwise.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load(Sources(file=path, environ=environ or {}, **sources))
+
+    return read
+
+
+def write_model(path):
+    path.parent.mkdir(exist_ok=True)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def test_values_get_their_types_and_paths_start_at_the_file(read, tmp_path):
+    config = read(SAMPLE)
+    assert (config.server.port, config.data_dir) == (9000, tmp_path / "état partagé")
+    assert (config.policy.aging_interval_ms, config.runners.memory_budget) == (500, 20 << 30)
+    assert (config.models["smol"].keep_alive, config.models["smol"].policy) == (300, {"history": 7})
+    assert config.resources["team/gpu0"].capacity == 1
+    assert read("").policy is None
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + SAMPLE.encode(),
+        *(
+            SAMPLE.replace("\n", "\r\n").encode(name)
+            for name in ("utf-16", "utf-16-be", "utf-32", "utf-32-le")
+        ),
+        SAMPLE.replace("\n", "\r"),
+        SAMPLE.rstrip() + "\x1a",
+        SAMPLE.replace('"process"', '"Process "').replace("ollama", "OLLAMA").replace("tokens", "Tokens"),
+        SAMPLE.replace("9000", '" 9000"').replace("true", '"Yes"').replace("= 7", '= "7"'),
+        SAMPLE.replace("500", "500.0").replace('"5m"', "300").replace("20GiB", "20 gib").replace("true", "1"),
+    ],
+    ids=range(10),
+)
+def test_files_as_people_save_them_read_like_the_clean_one(read, saved):
+    assert read(saved) == read(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("port", "prot", r"line 3: unknown key 'prot' in \[server\]; did you mean 'port'"),
+        ("require_auth", "Require-Auth", "line 5: .*did you mean 'require_auth'"),
+        ("[runners]", "[runner]", "line 11: unknown key 'runner'; did you mean 'runners'"),
+        ("[server]", "", r"line 3: unknown key 'port'; it belongs under \[server\]"),
+        ("models.smol", "models.qwen2.5", r'line 14: .*write \[models."qwen2.5"\]'),
+        ("history", "histroy", "line 19: .*did you mean 'history'"),
+        ("9000", "90000", "line 3: server.port: expected a whole number <= 65535, not 90000"),
+        ("9000", "true", "line 3: server.port: expected a whole number, not True"),
+        ("500", '"1,000"', "line 9: policy.aging_interval_ms: expected a whole number, not '1,000'"),
+        ("500", '"1.000"', "line 9: policy.aging_interval_ms: expected a whole number, not '1.000'"),
+        ('"process"', '"proces"', "line 4: .*not one of disk, process; did you mean 'process'"),
+        ('"5m"', '"soon"', "line 16: .*not a duration"),
+        ('"5m"', "5m", "line 16: not valid TOML.*put text in quotes"),
+        ('"5m"', "\u201c5m\u201d", "line 16: .*curly quotes"),
+        ("true", "True", "line 5: .*lower case"),
+        ("port =", "port:", "line 3: .*`key = value`"),
+        ("port =", "port\u00a0=", "line 3: .*no-break"),
+        ("port = 9000", "port = 1\nport = 2", "line 4: .*already set"),
+        ("port = 9000", 'tls_key = "k"', "line 3: server.tls_key: tls_key needs tls_cert"),
+        ("port = 9000", 'cors_origins = "*"', "line 3: .*expected a list"),
+        ("port = 9000", 'cors_origins = ["localhost:3000"]', "line 3: .*write an origin like"),
+        ("capacity = 1", "", "line 21: resources.team/gpu0: capacity is missing"),
+        ('"team/gpu0"', "smol", "line 21: .*a model is already a resource"),
+        ('."team/gpu0"', "", r"line 22: .*\[resources.NAME\]"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "gone.gguf", "line 15: .*there is no file .*gone.gguf"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "slotwise.toml", "line 15: .*GGUF"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(read, old, new, message):
+    with pytest.raises(InvalidInput, match=message):
+        read(SAMPLE.replace(old, new))
+
+
+def test_a_file_that_cannot_be_read_as_text_says_why(read, tmp_path):
+    with pytest.raises(InvalidInput, match=r"line 1: byte 0xE9 .* save the file as UTF-8"):
+        read(SAMPLE.encode("cp1252"))
+    with pytest.raises(InvalidInput, match="nested too deep"):
+        read("a = " + "[" * 5000)
+    with pytest.raises(InvalidInput, match=r"cannot read .*: Is a directory"):
+        load(Sources(file=tmp_path))
+
+
+def test_flags_beat_the_environment_which_beats_the_file(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    environ = {
+        "SLOTWISE_PORT": "9001",
+        "SLOTWISE_DURABILITY": "DISK",
+        "SLOTWISE_REQUIRE_AUTH": "",
+        "SLOTWISE_ALLOWED_HOSTS": "a.example, b.example",
+        "SLOTWISE_DATA_DIR": "here",
+    }
+    server = read(SAMPLE, environ).server
+    assert (server.port, server.durability, server.require_auth) == (9001, "disk", True)
+    assert (server.allowed_hosts, server.data_dir) == (("a.example", "b.example"), Path.cwd() / "here")
+    server = read(SAMPLE, environ, flags={"port": "0", "data_dir": "~/state"}).server
+    assert (server.port, server.data_dir) == (0, tmp_path / "home/state")
+
+
+def test_the_port_variable_that_kubernetes_injects_is_ignored_and_others_are_blamed(read):
+    assert read(SAMPLE, {"SLOTWISE_PORT": "tcp://10.0.0.1:8470"}).server.port == 9000
+    with pytest.raises(InvalidInput, match=r"^SLOTWISE_PORT: expected a whole number, not 'http'"):
+        read(SAMPLE, {"SLOTWISE_PORT": "http"})
+    with pytest.raises(InvalidInput, match=r"^--workers: "):
+        read(SAMPLE, flags={"workers": "0"})
+
+
+def test_model_arguments_are_named_and_checked(read, tmp_path):
+    model = write_model(tmp_path / "my models" / "Tiny.gguf")
+    (tmp_path / "ollama/manifests").mkdir(parents=True)
+    arguments = [str(model), str(model.parent), "org/Big-GGUF:Q4_K_M", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    config = read(SAMPLE, models=arguments, from_ollama=str(tmp_path / "ollama"))
+    assert list(config.models) == ["smol", "Tiny", "my models", "big:q4_k_m"]
+    assert config.runners.ollama_store == tmp_path / "ollama"
+    assert read('[models.t]\nsource = "my models/Tiny.gguf"').models["t"].source == str(model)
+    with pytest.raises(InvalidInput, match=r"did you mean Tiny\.gguf"):
+        read("", models=[str(model.with_name("tiny.gguf"))])
+    with pytest.raises(InvalidInput, match="which is taken"):
+        read("", models=[str(model), str(write_model(tmp_path / "Tiny.gguf"))])
+    with pytest.raises(InvalidInput, match="not an Ollama store"):
+        read("", from_ollama=str(tmp_path))
