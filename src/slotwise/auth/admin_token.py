@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Final
 
@@ -15,12 +17,13 @@ LIFETIME_S: Final = 90 * 86_400
 REISSUE_BEFORE_MS: Final = 30 * 86_400_000
 
 
-def ensure_admin_token(authority: Authority, data_dir: Path) -> None:
+def ensure_admin_token(data_dir: Path, clock: Callable[[], float] = time.time) -> None:
     """Writes a new token unless the file has a good one, under the current key and far from expiry."""
     path = data_dir / FILE_NAME
-    if not _is_fresh(authority, path):
-        terms = Terms(subject=Subject("human", "admin"), capabilities=("admin",), ttl_seconds=LIFETIME_S)
-        write_private(path, f"{authority.issue(terms, root=True).token}\n".encode())
+    with Authority(data_dir, clock=clock) as authority:  # Its own, so that any thread can call this.
+        if not _is_fresh(authority, path):
+            terms = Terms(subject=Subject("human", "admin"), capabilities=("admin",), ttl_seconds=LIFETIME_S)
+            write_private(path, f"{authority.issue(terms, root=True).token}\n".encode())
 
 
 def write_private(path: Path, content: bytes) -> None:

@@ -39,8 +39,8 @@ class Authority:
     `check`, `get` and the calls on transient grants never wait, and belong to one thread.
 
     A **transient** grant is for work that is over in moments and comes by the thousand, such as a job's ops.
-    `issue_transient` signs it and stores nothing, and `end` withdraws it by forgetting it. It is honoured only
-    by the Authority that issued it, so none survives a crash unless `resume` is given it again.
+    `issue_transient` signs it and stores nothing, and `end` withdraws it by forgetting it. It is honoured
+    only by the Authority that issued it, so none survives a crash unless `resume` is given it again.
     """
 
     def __init__(self, data_dir: Path, *, clock: Callable[[], float] = time.time) -> None:
@@ -112,11 +112,12 @@ class Authority:
             self._look(now_ms)
         if grant.not_before_ms <= now_ms < self._good_until_ms.get(grant.grant_id, 0):
             return
-        if (state := self._state(grant, now_ms, self._keys)) != "active":
+        state, until_ms = self._standing(grant, now_ms, self._keys)
+        if state != "active":
             raise _refusal(state)
         if len(self._good_until_ms) >= CACHED_VERDICTS:
             self._good_until_ms.clear()
-        self._good_until_ms[grant.grant_id] = _end_ms(grant, self._keys)
+        self._good_until_ms[grant.grant_id] = until_ms
 
     def get(self, grant_id: str) -> Grant | None:
         """A grant that has not been removed, in force or not."""
@@ -157,7 +158,7 @@ class Authority:
         }
 
     def _describe(self, record: Record, keys: Mapping[str, tokens.Key]) -> dict[str, Any]:
-        state = self._state(record.grant, self.now_ms(), keys)
+        state, _ = self._standing(record.grant, self.now_ms(), keys)
         return {**msgspec.to_builtins(record.grant), "state": state, "revoked_at_ms": record.revoked_at_ms}
 
     def _sign(
@@ -214,18 +215,21 @@ class Authority:
             self._good_until_ms.clear()
             self._keys, self._generation = self._store.keys(), generation
 
-    def _state(self, grant: Grant, now_ms: float, keys: Mapping[str, tokens.Key]) -> str:
+    def _standing(self, grant: Grant, now_ms: float, keys: Mapping[str, tokens.Key]) -> tuple[str, int]:
+        """The grant's state and, if that is `active`, when it ends unless it is revoked first."""
         if grant.expires_at_ms <= now_ms:
-            return "expired"
+            return "expired", 0
         if grant.transient and grant.grant_id not in self._transient:
-            return "ended"
+            return "ended", 0
+        until_ms = _end_ms(grant, keys)
         for grant_id in grant.ancestors if grant.transient else (grant.grant_id, *grant.ancestors):
             record = self._store.get(grant_id)
             if record is None or record.revoked_at_ms is not None:
-                return "revoked"
-        if _end_ms(grant, keys) <= now_ms:
-            return "retired"
-        return "pending" if now_ms < grant.not_before_ms else "active"
+                return "revoked", 0
+            until_ms = min(until_ms, _end_ms(record.grant, keys))
+        if until_ms <= now_ms:
+            return "retired", 0
+        return "pending" if now_ms < grant.not_before_ms else "active", until_ms
 
 
 _REFUSALS: Final = {

@@ -1,7 +1,7 @@
 """What a grant states, and the terms on which one is asked for."""
 
 from functools import cached_property
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, Final, Literal, Self, get_args
 
 import msgspec
 from msgspec import Meta
@@ -13,6 +13,7 @@ from slotwise.errors import InvalidInput
 
 MAX_TTL_S: Final = 10 * 365 * 86_400
 DEFAULT_TTL_S: Final = 30 * 86_400
+LATEST_START_MS: Final = 10**14
 
 ROOT_TENANT: Final = "default"
 HOST_PROCESSES: Final = "job:run:process"
@@ -31,10 +32,8 @@ CAPABILITIES: Final = (
 )
 
 SubjectKind = Literal["human", "service", "workload", "agent", "worker"]
-Priority = (
-    Literal["interactive", "verification", "batch"]
-    | Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
-)
+PriorityClass = Literal["interactive", "verification", "batch"]
+Priority = PriorityClass | Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
 
 
 class Subject(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,7 +57,7 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     application_id: str | None = None
     resources: tuple[str, ...] | None = None
     ttl_seconds: float = DEFAULT_TTL_S
-    not_before_ms: Annotated[int, Meta(ge=0, lt=2**53)] | None = None
+    not_before_ms: Annotated[int, Meta(ge=0, le=LATEST_START_MS)] | None = None
     default_priority: Priority | None = None
     max_priority: Priority | None = None
     revision: Annotated[int, Meta(ge=0, le=limits.COUNT)] = 1
@@ -75,6 +74,22 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             _check_name("each of resources", resource)
         if not 0 < self.ttl_seconds <= MAX_TTL_S:
             raise InvalidInput(f"ttl_seconds must be above 0 and at most {MAX_TTL_S} (ten years)")
+
+    @classmethod
+    def from_wire(cls, fields: dict[str, Any]) -> Self:
+        for name in fields.keys() - cls.__struct_fields__:
+            close = nearest(name, cls.__struct_fields__)
+            raise InvalidInput(
+                f"a grant has no field {name[:80]!r}" + (f"; did you mean {close!r}?" if close else "")
+            )
+        try:
+            return msgspec.convert(fields, cls)
+        except msgspec.ValidationError as error:
+            problem = str(error).replace("`$.", "`")
+        if problem.startswith("Invalid enum"):
+            choices = get_args(SubjectKind if problem.endswith("kind`") else PriorityClass)
+            problem += f"; choose from {', '.join(choices)}"
+        raise InvalidInput(problem)
 
 
 class Grant(msgspec.Struct, frozen=True, kw_only=True, dict=True):

@@ -112,8 +112,11 @@ class GrantStore:
         return removed
 
     def _initialise(self) -> str:
+        meta = self._table("meta")
+        with self._environment.read() as txn:
+            if issuer := txn.get(_ISSUER, db=meta):
+                return bytes(issuer).decode()
         with self._environment.write() as txn:
-            meta = self._table("meta")
             if txn.put(_ISSUER, f"slotwise:{secrets.token_hex(6)}".encode(), overwrite=False, db=meta):
                 self._put_key(txn, Key.generate())
                 self._new_generation(txn)
