@@ -1,0 +1,153 @@
+"""The aiohttp application: the routes behind one middleware, which decides access and words every error."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Iterable
+from typing import Final
+
+from aiohttp import hdrs, web
+from aiohttp.abc import AbstractAccessLogger
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
+
+from slotwise import limits
+from slotwise.errors import InvalidInput, NotFound, SlotwiseError, TooLarge
+from slotwise.server import cors
+from slotwise.server.access import GRANT, need_of
+from slotwise.server.calls import Call, stopping_error
+from slotwise.server.gate import INFERENCE, Gate, Need
+from slotwise.server.parts import PARTS, Parts
+from slotwise.server.replies import error_reply
+
+logger = logging.getLogger(__name__)
+protocol_logger = logging.getLogger("slotwise.server.http")
+# Bytes that are not HTTP are the sender's fault, and aiohttp's report would quote them, secrets included.
+protocol_logger.addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+)
+
+_API_KEY: Final = "X-Api-Key"
+_WHILE_STOPPING: Final = ("/v1/admission/renew", "/v1/admission/release")
+
+
+async def start_app(
+    parts: Parts,
+    gate: Gate,
+    calls: set[Call],
+    tables: Iterable[web.RouteTableDef],
+    forward: Handler | None = None,
+) -> web.AppRunner:
+    """A runner that listens nowhere yet. `forward`, if given, takes every call that no route here matches."""
+    needs: dict[web.AbstractRoute, Need] = {}
+    app = web.Application(
+        middlewares=[_middleware(parts, gate, needs, calls, forward)],
+        client_max_size=limits.INFERENCE_BODY_BYTES,
+    )
+    app[PARTS] = parts
+    app.on_response_prepare.append(functools.partial(cors.share, gate))
+    for table in tables:
+        app.add_routes(table)
+    needs.update((route, need_of(route)) for route in app.router.routes())
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        access_log=logger if parts.config.server.access_log else None,
+        access_log_class=_AccessLog,
+        logger=protocol_logger,
+        shutdown_timeout=1.0,
+    )
+    await runner.setup()
+    return runner
+
+
+def _middleware(
+    parts: Parts, gate: Gate, needs: dict[web.AbstractRoute, Need], calls: set[Call], forward: Handler | None
+) -> Middleware:
+    stopping = parts.stopping.is_set
+
+    @web.middleware
+    async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
+        headers, need = request.headers, needs.get(request.match_info.route)
+        call, grant = Call(need is INFERENCE or need is None), None
+        calls.add(call)
+        try:
+            # On a connection that was already open, only a holder's last renewal or release is still of use.
+            if stopping() and request.path not in _WHILE_STOPPING:
+                raise stopping_error()
+            gate.check_site(headers.get(hdrs.HOST), headers.get(hdrs.ORIGIN))
+            if need is None:
+                if cors.is_preflight(request):
+                    return cors.preflight_reply(request)
+                return await (forward or handler)(request)
+            grant = gate.authorize(need, headers.get(hdrs.AUTHORIZATION), headers.get(_API_KEY))
+            if grant is not None:
+                request[GRANT] = grant
+                gate.watch.add(grant, call.interrupt)
+            return await handler(request)
+        except asyncio.CancelledError:
+            if call.reason is None:
+                raise
+            call.task.uncancel()
+            return _refuse(request, call.reason)
+        except Exception as error:
+            return _refuse(request, error)
+        finally:
+            calls.discard(call)
+            if grant is not None:
+                gate.watch.discard(grant, call.interrupt)
+
+    return admit
+
+
+def _refuse(request: web.Request, error: Exception) -> web.Response:
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        if not isinstance(error, ConnectionError | SlotwiseError):
+            _log_defect(request, error)
+        raise asyncio.CancelledError
+    reply = _reply_for(request, error)
+    if request.writer.output_size:
+        # The status has gone out. Only a broken connection can tell the client that this is not the end.
+        if transport.get_write_buffer_size():
+            transport.abort()
+        raise asyncio.CancelledError
+    return reply
+
+
+def _reply_for(request: web.Request, error: Exception) -> web.Response:
+    path = request.path
+    route = f"{request.method} {request.rel_url.raw_path[:200]}"
+    match error:
+        case SlotwiseError():
+            return error_reply(path, error)
+        case web.HTTPNotFound():
+            return error_reply(path, NotFound(f"there is no route {route}", code="unknown_route"))
+        case web.HTTPMethodNotAllowed():
+            allowed = ", ".join(sorted(error.allowed_methods))
+            wrong = InvalidInput(f"there is no route {route}; use {allowed}", code="method_not_allowed")
+            reply = error_reply(path, wrong, error.status)
+            reply.headers[hdrs.ALLOW] = allowed
+            return reply
+        case web.HTTPRequestEntityTooLarge():
+            return error_reply(path, TooLarge(error.text or error.reason))
+        case web.HTTPError():
+            return error_reply(path, InvalidInput(error.text or error.reason), error.status)
+        case web.HTTPException():
+            raise error
+        case web.RequestPayloadError() | HttpProcessingError():
+            return error_reply(path, InvalidInput("the body does not match its length or its encoding"))
+    _log_defect(request, error)
+    return error_reply(path, SlotwiseError("the server failed unexpectedly; its log has the details"))
+
+
+def _log_defect(request: web.Request, error: Exception) -> None:
+    logger.error("%s %s failed", request.method, request.rel_url.raw_path, exc_info=error)
+
+
+class _AccessLog(AbstractAccessLogger):
+    """Leaves out the query and the headers, which can hold secrets."""
+
+    def log(self, request: web.BaseRequest, response: web.StreamResponse, time: float) -> None:
+        peer, path = request.remote or "-", request.rel_url.raw_path
+        self.logger.info("%s %s %s %d %.1f ms", peer, request.method, path, response.status, time * 1000)

@@ -1,0 +1,49 @@
+"""What `serve` prints once it serves: where it is, and a call to try."""
+
+import shlex
+from collections.abc import Sequence
+
+import orjson
+
+from slotwise import __version__
+from slotwise.auth import admin_token
+from slotwise.server.parts import Parts
+from slotwise.server.sockets import Sockets
+
+NAMES_SHOWN = 8
+
+
+def banner(parts: Parts, sockets: Sockets) -> str:
+    config, needs_grant = parts.config, parts.gate.requires_grant
+    models = parts.models.list() if hasattr(parts, "models") else []
+    chatty = next(
+        (model for model in models if not (model.settings.embeddings or model.settings.reranking)), None
+    )
+    token_path = config.data_dir / admin_token.FILE_NAME
+    curl = ["curl", shlex.quote(sockets.local_url + ("/v1/chat/completions" if chatty else "/v1/status"))]
+    if needs_grant:
+        curl.append(f'-H "Authorization: Bearer $(cat {shlex.quote(str(token_path))})"')
+    if chatty:
+        chat = {
+            "model": chatty.name,
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        }
+        curl.append(f"-H 'Content-Type: application/json' -d {shlex.quote(orjson.dumps(chat).decode())}")
+    facts = {
+        "Data": str(config.data_dir),
+        "Models": _some([model.name for model in models]),
+        "Resources": _some(list(config.resources)),
+        "Workers": str(config.server.workers) if config.server.workers > 1 else "",
+        "Access": "every call needs a grant"
+        if needs_grant
+        else "inference and admission are open on this machine",
+    }
+    lines = [f"  {label + ':':<11}{fact}" for label, fact in facts.items() if fact]
+    return "\n".join(
+        [f"Slotwise {__version__} is serving on {sockets.listen_url}", *lines, "Try:", f"  {' '.join(curl)}"]
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,54 @@
+"""One server per data directory, and `server.json`, through which client commands find it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import orjson
+
+from slotwise.auth.admin_token import write_private
+from slotwise.errors import Conflict, StorageError
+from slotwise.server.sockets import Sockets
+
+ADDRESS_FILE = "server.json"
+
+
+@contextmanager
+def claimed(data_dir: Path) -> Iterator[None]:
+    try:
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (data_dir / "server.lock").open("ab")
+    except OSError as error:
+        raise StorageError(
+            f"cannot use {data_dir} as the data directory: {error.strerror}; choose another --data-dir"
+        ) from None
+    with lock:
+        try:
+            # This kind of lock ends with the process, even if children that it forked live a little longer.
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise Conflict(
+                f"another server{_described(data_dir)} is already using {data_dir}; "
+                "stop it, or choose another --data-dir",
+                code="data_dir_in_use",
+            ) from None
+        (data_dir / ADDRESS_FILE).unlink(missing_ok=True)
+        try:
+            yield
+        finally:
+            (data_dir / ADDRESS_FILE).unlink(missing_ok=True)
+
+
+def publish_address(data_dir: Path, sockets: Sockets) -> None:
+    address = {"url": sockets.local_url, "listen_url": sockets.listen_url, "pid": os.getpid()}
+    write_private(data_dir / ADDRESS_FILE, orjson.dumps(address, option=orjson.OPT_APPEND_NEWLINE))
+
+
+def _described(data_dir: Path) -> str:
+    try:
+        address = orjson.loads((data_dir / ADDRESS_FILE).read_bytes())
+        return f" (pid {address['pid']}, at {address['listen_url']})"
+    except (OSError, ValueError, KeyError):
+        return ""

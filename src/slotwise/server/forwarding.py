@@ -1,0 +1,123 @@
+"""How a worker passes a call to the leader, which alone has the runners, the gateway and the jobs.
+
+The call goes as it came, grant included, so the leader decides access. The supervising parent keeps the
+leader's socket open, so while the leader is being replaced a call waits in that socket's backlog.
+"""
+
+import asyncio
+from typing import Final, Self, cast
+
+import aiohttp
+from aiohttp import hdrs, web
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from slotwise.errors import Unavailable
+
+_PER_CONNECTION: Final = (
+    "Connection",
+    "Keep-Alive",
+    "Transfer-Encoding",
+    "TE",
+    "Trailer",
+    "Upgrade",
+    "Expect",
+)
+
+
+class Forwarder:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(address, limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def __call__(self, request: web.Request) -> web.StreamResponse:
+        try:
+            if request.headers.get(hdrs.UPGRADE, "").lower() == "websocket" and not request.body_exists:
+                await self._splice(request)
+                raise asyncio.CancelledError  # The connection is spent; aiohttp must not answer on it.
+            return await self._relay(request)
+        except (aiohttp.ClientError, OSError) as error:
+            raise Unavailable(
+                "the process that handles this call ended, and is being replaced; try again",
+                code="leader_lost",
+            ) from error
+
+    async def _relay(self, request: web.Request) -> web.StreamResponse:
+        headers = _end_to_end(request.headers)
+        if headers.popall(hdrs.CONTENT_ENCODING, None):  # aiohttp has decompressed the body.
+            headers.popall(hdrs.CONTENT_LENGTH, None)
+        async with self._session.request(
+            request.method,
+            URL(f"http://localhost{request.rel_url.raw_path_qs}", encoded=True),
+            headers=headers,
+            data=request.content if request.body_exists else None,
+            allow_redirects=False,
+        ) as reply:
+            if reply.content.is_eof():
+                return web.Response(
+                    status=reply.status, headers=_end_to_end(reply.headers), body=await reply.read()
+                )
+            response = web.StreamResponse(status=reply.status, headers=_end_to_end(reply.headers))
+            await response.prepare(request)
+            async for chunk in reply.content.iter_any():
+                await response.write(chunk)
+            return response
+
+    async def _splice(self, request: web.Request) -> None:
+        """Joins the two connections byte for byte, so that handshake, pings and close codes all pass."""
+        loop = asyncio.get_running_loop()
+        ended = asyncio.Event()
+        if (client := request.transport) is None:
+            return
+        leader, _ = await loop.create_unix_connection(lambda: _Pipe(client, ended), self._address)
+        client.set_protocol(_Pipe(leader, ended, replaced=client.get_protocol()))
+        try:
+            start = f"GET {request.rel_url.raw_path_qs} HTTP/1.1".encode(errors="surrogateescape")
+            leader.write(b"\r\n".join([start, *map(b": ".join, request.raw_headers), b"", b""]))
+            await ended.wait()
+        finally:
+            leader.close()
+            client.close()
+
+
+class _Pipe(asyncio.Protocol):
+    """Writes what its own connection receives to `other`, and stops reading `other` while its own is full."""
+
+    def __init__(
+        self, other: asyncio.BaseTransport, ended: asyncio.Event, replaced: asyncio.BaseProtocol | None = None
+    ) -> None:
+        self._other, self._ended, self._replaced = cast(asyncio.Transport, other), ended, replaced
+
+    def data_received(self, data: bytes) -> None:
+        if not self._other.is_closing():
+            self._other.write(data)
+
+    def pause_writing(self) -> None:
+        self._other.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._other.resume_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._ended.set()
+        if self._replaced is not None:
+            self._replaced.connection_lost(exc)
+
+
+def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    kept = headers.copy()
+    for name in _PER_CONNECTION:
+        kept.popall(name, None)
+    return kept

@@ -1,0 +1,183 @@
+"""The life of one serving process: its parts opened in order, reloaded, and closed in reverse."""
+
+import asyncio
+import importlib
+import importlib.util
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from types import ModuleType
+from typing import Final, Self
+
+import msgspec
+
+from slotwise.admission import AsyncScheduler
+from slotwise.auth import Authority
+from slotwise.config import Config
+from slotwise.errors import Conflict, NotFound
+from slotwise.server import listener
+from slotwise.server.app import start_app
+from slotwise.server.calls import Call, drain
+from slotwise.server.claim import claimed, publish_address
+from slotwise.server.forwarding import Forwarder
+from slotwise.server.gate import Gate
+from slotwise.server.parts import Parts
+from slotwise.server.sockets import Sockets, bind, bind_all
+from slotwise.telemetry import Telemetry
+
+EVERY_WORKER: Final = ("health", "admission", "grants")
+LEADER_ONLY: Final = ("runners", "gateway", "jobs")
+FIXED_AT_START: Final = (
+    "host",
+    "port",
+    "data_dir",
+    "durability",
+    "workers",
+    "tls_cert",
+    "tls_key",
+    "access_log",
+)
+# A worker outlasts the leader's grace period, so that it can pass on the leader's last words.
+FORWARDING_MARGIN_S: Final = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+def route_modules(names: Sequence[str]) -> list[ModuleType]:
+    paths = [f"slotwise.server.routes.{name}" for name in names]
+    return [importlib.import_module(path) for path in paths if importlib.util.find_spec(path)]
+
+
+def reloadable(old: Config, new: Config) -> Config:
+    """As much of `new` as a running server can take on."""
+    fixed = {name: getattr(old.server, name) for name in FIXED_AT_START}
+    return msgspec.structs.replace(new, server=msgspec.structs.replace(new.server, **fixed))
+
+
+class Frame:
+    """`async with Frame(config, sockets)` serves until the block ends, and then stops cleanly."""
+
+    parts: Parts
+
+    def __init__(self, config: Config, sockets: Sockets) -> None:
+        self._config, self._sockets = config, sockets
+        self._modules = route_modules(EVERY_WORKER + LEADER_ONLY if sockets.leads else EVERY_WORKER)
+        self._calls: set[Call] = set()
+        self._servers: list[asyncio.Server] = []
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._open_parts()
+            await self._accept()
+        except BaseException:
+            await self._stack.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def reload(self, config: Config) -> None:
+        old = self.parts.config
+        changed = [
+            name for name in FIXED_AT_START if getattr(config.server, name) != getattr(old.server, name)
+        ]
+        config = reloadable(old, config)
+        if self._sockets.leads:
+            for module in self._modules:
+                if hasattr(module, "reload"):
+                    await module.reload(self.parts, config)
+            await self._register(config)
+            await self._unregister(old.resources.keys() - config.resources.keys() - config.models.keys())
+            if changed:
+                logger.warning("A change to %s takes effect only at the next start.", ", ".join(changed))
+        self.parts.gate.configure(config.server)
+        self.parts.config = config
+
+    async def _open_parts(self) -> None:
+        config, stack = self._config, self._stack
+        scheduler = AsyncScheduler(config.data_dir, durability=config.server.durability)
+        await stack.enter_async_context(scheduler)
+        authority = stack.enter_context(Authority(config.data_dir))
+        gate = Gate(authority, config.server, loopback=self._sockets.loopback)
+        stack.callback(gate.watch.close)
+        self.parts = Parts(
+            config=config, url=self._sockets.local_url, scheduler=scheduler, authority=authority, gate=gate
+        )
+        self.parts.listen = self._listen
+        if not self._sockets.leads:
+            return
+        await self._register(config)
+        self.parts.telemetry = await stack.enter_async_context(Telemetry(config.data_dir))
+        for module in self._modules:
+            if hasattr(module, "lifespan"):
+                await stack.enter_async_context(module.lifespan(self.parts))
+
+    async def _register(self, config: Config) -> None:
+        if config.policy is not None:
+            await self.parts.scheduler.set_policy(config.policy, replace=True)
+        # Gathered, so that they share commits.
+        await asyncio.gather(
+            *(
+                self.parts.scheduler.register_resource(name, **msgspec.to_builtins(settings))
+                for name, settings in config.resources.items()
+            )
+        )
+
+    async def _unregister(self, names: set[str]) -> None:
+        for name in sorted(names):
+            try:
+                await self.parts.scheduler.delete_resource(name)
+            except Conflict:
+                logger.warning(
+                    "The resource %r is no longer in the file, but stays while it is in use.", name
+                )
+            except NotFound:
+                pass
+
+    async def _accept(self) -> None:
+        parts, sockets, forward = self.parts, self._sockets, None
+        if not sockets.leads:
+            assert sockets.leader_address is not None
+            forward = await self._stack.enter_async_context(Forwarder(sockets.leader_address))
+        runner = await start_app(parts, parts.gate, self._calls, [m.routes for m in self._modules], forward)
+        self._stack.push_async_callback(runner.cleanup)
+        self._stack.push_async_callback(self._stop_accepting)
+        for sock in sockets.public:
+            self._servers.append(await listener.accept(sock, runner, parts, parts.gate, sockets.tls))
+        for sock in sockets.private:
+            self._servers.append(await listener.accept(sock, runner, parts, parts.gate))
+
+    async def _stop_accepting(self) -> None:
+        for server in self._servers:
+            server.close()
+        self.parts.stopping.set()
+        margin_s = 0 if self._sockets.leads else FORWARDING_MARGIN_S
+        await drain(self._calls, self.parts.config.server.stop_grace + margin_s)
+
+    @asynccontextmanager
+    async def _listen(self, host: str) -> AsyncIterator[int]:
+        parts = self.parts
+        # Those who connect here use whatever name their network has for this host.
+        gate = Gate(
+            parts.authority, msgspec.structs.replace(parts.config.server, allowed_hosts=()), loopback=False
+        )
+        async with AsyncExitStack() as stack:
+            sock = stack.enter_context(bind(host, 0))
+            port: int = sock.getsockname()[1]
+            stack.callback(gate.watch.close)
+            runner = await start_app(parts, gate, self._calls, [module.routes for module in self._modules])
+            stack.push_async_callback(runner.cleanup)
+            stack.callback((await listener.accept(sock, runner, parts, gate)).close)
+            yield port
+
+
+@asynccontextmanager
+async def embedded(config: Config) -> AsyncIterator[Parts]:
+    """A whole server on the running loop, with one worker and no signal handlers."""
+    config = msgspec.structs.replace(config, server=msgspec.structs.replace(config.server, workers=1))
+    with bind_all(config.server) as sockets, claimed(config.data_dir):
+        async with Frame(config, sockets) as frame:
+            publish_address(config.data_dir, sockets)
+            yield frame.parts

@@ -1,0 +1,136 @@
+"""The access decision, in plain synchronous calls that aiohttp's middleware and the native lane share."""
+
+import fnmatch
+import ipaddress
+from dataclasses import dataclass
+from typing import Final
+
+from slotwise.auth import Authority, Grant, GrantWatch
+from slotwise.auth.tokens import looks_like_token
+from slotwise.config import ServerSettings
+from slotwise.errors import Forbidden, Unauthenticated
+
+REMEMBERED_HOSTS: Final = 256
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Need:
+    """What a route asks of its caller."""
+
+    capabilities: tuple[str, ...] = ()
+    """The grant must allow one of these. With none, any grant will do."""
+    open_locally: bool = False
+    """No grant is needed on a loopback server that does not set `require_auth`."""
+    operator: bool = False
+    """The call acts on the server itself, so a tenant's administrator is not enough."""
+    unscoped: bool = False
+    """The call can affect any resource, so a grant for only some of them is not enough."""
+
+
+PUBLIC: Final = Need()
+ANY_GRANT: Final = Need()
+ADMISSION: Final = Need(("admission",), open_locally=True)
+INFERENCE: Final = Need(("inference",), open_locally=True)
+RESERVE: Final = Need(("admission",), unscoped=True)
+JOB_READ: Final = Need(("job:read", "job:run", "job:run:process"))
+JOB_RUN: Final = Need(("job:run", "job:run:process"))
+ADMIN: Final = Need(("admin",))
+OPERATOR: Final = Need(("admin",), operator=True, unscoped=True)
+LOCAL_OR_OPERATOR: Final = Need(("admin",), open_locally=True, operator=True, unscoped=True)
+
+
+class Gate:
+    """Decides who may call. A call that stays open under a grant also registers with `watch`."""
+
+    def __init__(self, authority: Authority, settings: ServerSettings, *, loopback: bool) -> None:
+        self._verify = authority.verify
+        self._loopback = loopback
+        self._bound_name = settings.host.lower()
+        self.watch = GrantWatch(authority)
+        self.configure(settings)
+
+    def configure(self, settings: ServerSettings) -> None:
+        self.requires_grant = settings.require_auth or not self._loopback
+        self._origins = [origin.lower().rstrip("/") for origin in settings.cors_origins]
+        self._host_patterns = [_host_name(host) for host in settings.allowed_hosts]
+        self._good_hosts: set[str | None] = {None}
+
+    def check_site(self, host: str | None, origin: str | None) -> None:
+        """Keeps web pages out: `Origin` gives away a foreign page, and `Host` one whose name was rebound."""
+        if host not in self._good_hosts:
+            self._check_host(host or "")
+            if len(self._good_hosts) < REMEMBERED_HOSTS:
+                self._good_hosts.add(host)
+        if origin is not None and not self.allows_origin(origin) and not _same_site(origin, host):
+            raise Forbidden(
+                f"pages from {origin[:200]!r} may not call this server; add it to cors_origins in [server]",
+                code="origin_not_allowed",
+            )
+
+    def allows_origin(self, origin: str) -> bool:
+        return _matches(origin.lower(), self._origins)
+
+    def authorize(self, need: Need, authorization: str | None, api_key: str | None) -> Grant | None:
+        """The caller's grant, or None where none is needed and none was sent. Takes the headers' values."""
+        if need is PUBLIC:
+            return None
+        token = None if authorization is None and api_key is None else _token_in(authorization, api_key)
+        if token is None:
+            if need.open_locally and not self.requires_grant:
+                return None
+            raise Unauthenticated(
+                "this call needs a grant, sent as `Authorization: Bearer` or `X-Api-Key`; "
+                "use admin.token in the data directory, or `slotwise grant issue`",
+                code="grant_required",
+            )
+        grant = self._verify(token)
+        if need.capabilities and not any(map(grant.allows, need.capabilities)):
+            raise Forbidden(
+                f"the grant lacks the capability {need.capabilities[0]!r}", code="missing_capability"
+            )
+        if need.operator and not grant.operator:
+            raise Forbidden("this call concerns the whole server: it needs `admin` in tenant `default`")
+        if need.unscoped and grant.resources is not None:
+            raise Forbidden("this call can affect any resource, and the grant covers only some")
+        return grant
+
+    def _check_host(self, host: str) -> None:
+        # Elsewhere than on loopback every call needs a grant, which a page does not have.
+        if not self._loopback and not self._host_patterns:
+            return
+        name = _host_name(host)
+        try:
+            address = ipaddress.ip_address(name)
+            known = address.is_loopback or not self._loopback
+        except ValueError:
+            known = name in ("localhost", self._bound_name) or name.endswith(".localhost")
+        if not known and not _matches(name, self._host_patterns):
+            raise Forbidden(
+                f"this server does not answer to the name {name[:200]!r}; add it to allowed_hosts in [server]",
+                code="host_not_allowed",
+            )
+
+
+def _token_in(authorization: str | None, api_key: str | None) -> str | None:
+    if authorization is not None and authorization[:7].lower() == "bearer ":
+        bearer = authorization[7:].strip()
+        if looks_like_token(bearer):
+            return bearer
+    return api_key if api_key is not None and looks_like_token(api_key) else None
+
+
+def _host_name(host: str) -> str:
+    """`host` without its port, its brackets and the root's dot."""
+    host = host.strip().lower()
+    if host.startswith("["):
+        return host[1:].partition("]")[0]
+    return host if host.count(":") > 1 else host.partition(":")[0].removesuffix(".")
+
+
+def _same_site(origin: str, host: str | None) -> bool:
+    return host is not None and origin.lower() in (f"http://{host.lower()}", f"https://{host.lower()}")
+
+
+def _matches(text: str, patterns: list[str]) -> bool:
+    # Brackets belong to IPv6 addresses here, so they must not open a character class.
+    return any(fnmatch.fnmatchcase(text, pattern.replace("[", "[[]")) for pattern in patterns)

@@ -1,0 +1,104 @@
+"""Issuing, listing and revoking grants, and rotating the key that signs them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Annotated, Final
+
+import msgspec
+from aiohttp import web
+
+from slotwise.auth import Grant, Terms
+from slotwise.auth.admin_token import ensure_admin_token
+from slotwise.auth.authority import MAX_PAGE, PAGE, unknown_grant
+from slotwise.auth.delegation import subject_under
+from slotwise.auth.grant import MAX_TTL_S
+from slotwise.errors import Forbidden, SlotwiseError
+from slotwise.server.access import GRANT
+from slotwise.server.parts import PARTS, Parts
+from slotwise.server.replies import json_reply, query_int, read_json, read_struct
+
+UPKEEP_INTERVAL_S: Final = 60
+
+logger = logging.getLogger(__name__)
+routes = web.RouteTableDef()
+
+
+class Rotation(msgspec.Struct, forbid_unknown_fields=True):
+    grace_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_TTL_S)] | None = None
+
+
+@asynccontextmanager
+async def lifespan(parts: Parts) -> AsyncIterator[None]:
+    await _renew_admin_token(parts)
+    upkeep = asyncio.create_task(_keep_up(parts))
+    try:
+        yield
+    finally:
+        upkeep.cancel()
+        await asyncio.wait([upkeep])
+
+
+@routes.post("/v1/grants")
+async def issue(request: web.Request) -> web.Response:
+    issuer, terms = request[GRANT], Terms.from_wire(await read_json(request))
+    terms = msgspec.structs.replace(terms, subject=subject_under(issuer, terms.subject))
+    parent = None if issuer.root else issuer
+    issued = await asyncio.to_thread(request.app[PARTS].authority.issue, terms, parent=parent)
+    return json_reply(issued.to_wire(), 201, {"Cache-Control": "no-store"})
+
+
+@routes.get("/v1/grants")
+async def list_grants(request: web.Request) -> web.Response:
+    reader = request[GRANT]
+    tenant_id = request.query.get("tenant_id", None if reader.operator else reader.tenant_id)
+    if tenant_id != reader.tenant_id and not reader.operator:
+        raise Forbidden(f"this grant can list only the grants of its own tenant, {reader.tenant_id!r}")
+    page = await asyncio.to_thread(
+        request.app[PARTS].authority.list,
+        tenant_id=tenant_id,
+        after=request.query.get("after", "")[:64],
+        limit=query_int(request, "limit", PAGE, lowest=1, highest=MAX_PAGE),
+    )
+    return json_reply(page)
+
+
+@routes.post("/v1/grants/{id}/revoke")
+async def revoke(request: web.Request) -> web.Response:
+    parts, revoker, grant_id = request.app[PARTS], request[GRANT], request.match_info["id"]
+    target = parts.authority.get(grant_id)
+    if target is None or not (revoker.operator or target.tenant_id == revoker.tenant_id):
+        raise unknown_grant(grant_id)
+    if not _may_revoke(revoker, target):
+        raise Forbidden("without `admin`, a grant can revoke only itself and those delegated from it")
+    revoked = await asyncio.to_thread(parts.authority.revoke, grant_id)
+    if target.root:
+        await _renew_admin_token(parts)
+    return json_reply(revoked)
+
+
+@routes.post("/v1/grants/rotate")
+async def rotate(request: web.Request) -> web.Response:
+    parts, rotation = request.app[PARTS], await read_struct(request, Rotation)
+    key_id = await asyncio.to_thread(parts.authority.rotate, rotation.grace_seconds)
+    await _renew_admin_token(parts)
+    return json_reply({"key_id": key_id})
+
+
+def _may_revoke(revoker: Grant, target: Grant) -> bool:
+    return revoker.admin or revoker.grant_id in (target.grant_id, *target.ancestors)
+
+
+async def _renew_admin_token(parts: Parts) -> None:
+    await asyncio.to_thread(ensure_admin_token, parts.config.data_dir)
+
+
+async def _keep_up(parts: Parts) -> None:
+    while True:
+        await asyncio.sleep(UPKEEP_INTERVAL_S)
+        try:
+            await _renew_admin_token(parts)
+            await asyncio.to_thread(parts.authority.sweep)
+        except SlotwiseError as error:
+            logger.warning("Cannot renew admin.token or remove expired grants: %s", error)

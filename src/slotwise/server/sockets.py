@@ -1,0 +1,125 @@
+"""The listening sockets. They are bound before anything else is touched, so a busy port changes nothing."""
+
+import errno
+import ipaddress
+import secrets
+import socket
+import ssl
+from dataclasses import dataclass, replace
+from typing import Final, Self
+
+from slotwise.config import ServerSettings
+from slotwise.errors import InvalidInput, Unavailable
+
+BACKLOG: Final = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sockets:
+    public: list[socket.socket]
+    """On the configured address, one for each worker."""
+    private: list[socket.socket]
+    """The leader's others, which are never TLS: for the other workers, and for clients on this host."""
+    tls: ssl.SSLContext | None
+    loopback: bool
+    listen_url: str
+    local_url: str
+    leader_address: str | None
+    leads: bool = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for sock in self.public + self.private:
+            sock.close()
+
+    def keep_for(self, worker: int) -> Self:
+        """After a fork: closes this process's copies of the other workers' sockets. Worker 0 leads."""
+        own = replace(self, public=[self.public[worker]])
+        if worker > 0:
+            own = replace(own, private=[], leads=False)
+        for sock in {*self.public, *self.private} - {*own.public, *own.private}:
+            sock.close()
+        return own
+
+
+def bind_all(settings: ServerSettings) -> Sockets:
+    tls = _tls_context(settings)
+    first = bind(settings.host, settings.port)
+    host, port = first.getsockname()[:2]
+    public, private, leader_address = [first], [], None
+    if settings.workers > 1:
+        # The first socket, which does not share, has shown that the port is free. SO_REUSEPORT alone would
+        # quietly split the connections with any other server that sets it.
+        first.close()
+        public = [bind(host, port, shared=True) for _ in range(settings.workers)]
+        # An abstract address has no length limit to trip over. The gate guards it as it does the port.
+        leader_address = f"\0slotwise-{secrets.token_hex(8)}"
+        private.append(socket.create_server(leader_address, family=socket.AF_UNIX, backlog=BACKLOG))  # type: ignore[arg-type]
+    address = ipaddress.ip_address(host)
+    if tls is None and (address.is_loopback or address.is_unspecified):
+        local_url = _url("http", host if address.is_loopback else "127.0.0.1", port)
+    else:
+        private.append(local := bind("127.0.0.1", 0))
+        local_url = _url("http", *local.getsockname())
+    return Sockets(
+        public=public,
+        private=private,
+        tls=tls,
+        loopback=address.is_loopback,
+        listen_url=_url("https" if tls else "http", host, port),
+        local_url=local_url,
+        leader_address=leader_address,
+    )
+
+
+def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
+    try:
+        candidates = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InvalidInput(f"cannot listen on {host!r}: it is no address or known name ({error})") from None
+    family, *_, address = min(candidates, key=lambda candidate: candidate[0] != socket.AF_INET)
+    try:
+        return socket.create_server(
+            address, family=family, backlog=BACKLOG, reuse_port=shared, dualstack_ipv6=address[0] == "::"
+        )
+    except OSError as error:
+        cause, code = _BIND_FAILURES.get(error.errno or 0, (str(error), "cannot_listen"))
+        raise Unavailable(f"cannot listen on {host}:{port}: {cause}", code=code) from None
+
+
+_BIND_FAILURES: Final = {
+    errno.EADDRINUSE: (
+        "the port is already in use; stop what uses it, or choose another --port",
+        "port_in_use",
+    ),
+    errno.EADDRNOTAVAIL: ("this machine does not have that address; choose another --host", "cannot_listen"),
+    errno.EACCES: ("ports below 1024 need privileges; choose another --port", "cannot_listen"),
+}
+
+
+def _tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        return None
+    files = [path for path in (settings.tls_cert, settings.tls_key) if path is not None]
+    for path in files:
+        if not path.is_file():
+            raise InvalidInput(f"cannot use TLS: there is no file {path}")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        # Without a password, OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise InvalidInput(
+            f"cannot use TLS with {' and '.join(map(str, files))}: tls_cert and tls_key must be a readable "
+            f"PEM certificate and its unencrypted key ({error})"
+        ) from None
+    return context
+
+
+def _url(scheme: str, host: str, port: int) -> str:
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -1,0 +1,244 @@
+"""The middleware and forwarding, around handlers that misbehave on request.
+
+Each test runs twice: straight to the leader's application, and through another worker's.
+"""
+
+import asyncio
+import gzip
+import hashlib
+import socket
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from slotwise.auth import Authority, Subject, Terms
+from slotwise.config import Config, ServerSettings
+from slotwise.errors import QueueFull
+from slotwise.server.app import start_app
+from slotwise.server.calls import drain
+from slotwise.server.forwarding import Forwarder
+from slotwise.server.gate import Gate
+from slotwise.server.parts import Parts
+from slotwise.server.replies import json_reply, read_body, read_json
+
+PAGE = "https://app.example"
+
+
+def make_routes(waiting, left, proceed):
+    routes = web.RouteTableDef()
+
+    async def wait():
+        waiting.set()
+        try:
+            await proceed.wait()
+        finally:
+            left.set()
+
+    @routes.post("/v1/completions")
+    @routes.post("/v1/messages")
+    @routes.post("/api/chat")
+    @routes.post("/v1/admission/acquire")
+    async def act(request):
+        body = await read_json(request, 1000)
+        if "fail" in body:
+            raise QueueFull("full") if body["fail"] == "full" else KeyError("a secret")
+        if "wait" in body:
+            await wait()
+        return json_reply(body)
+
+    @routes.post("/v1/embeddings")
+    async def digest(request):
+        return json_reply(hashlib.sha256(await read_body(request, 8 << 20)).hexdigest())
+
+    @routes.get("/v1/models/{id:.+}")
+    async def echo_target(request):
+        return json_reply([request.match_info["id"], dict(request.query)])
+
+    @routes.post("/v1/chat/completions")
+    async def stream(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(b"first\n")
+        await wait()
+        await response.write(b"last\n")
+        return response
+
+    @routes.get("/v1/jobs/{id}/logs")
+    async def echo(request):
+        websocket = web.WebSocketResponse()
+        await websocket.prepare(request)
+        try:
+            async for message in websocket:
+                if message.data == b"bye":
+                    await websocket.close(code=4001)
+                else:
+                    await websocket.send_bytes(message.data)
+        finally:
+            left.set()
+        return websocket
+
+    return routes
+
+
+@pytest.fixture(params=["leader", "forwarded"])
+async def site(request, tmp_path):
+    site = SimpleNamespace(
+        waiting=asyncio.Event(), left=asyncio.Event(), proceed=asyncio.Event(), calls=set()
+    )
+    config = Config(server=ServerSettings(cors_origins=(PAGE,)))
+    async with AsyncExitStack() as stack:
+        site.authority = stack.enter_context(Authority(tmp_path))
+
+        async def serve(sock, calls, tables, forward=None):
+            gate = Gate(site.authority, config.server, loopback=True)
+            parts = Parts(config=config, url="", scheduler=None, authority=site.authority, gate=gate)
+            runner = await start_app(parts, gate, calls, tables, forward)
+            stack.callback(gate.watch.close)
+            stack.push_async_callback(runner.cleanup)
+            await web.SockSite(runner, sock).start()
+
+        routes, port = (
+            make_routes(site.waiting, site.left, site.proceed),
+            socket.create_server(("127.0.0.1", 0)),
+        )
+        if request.param == "leader":
+            await serve(port, site.calls, [routes])
+        else:
+            private = socket.create_server("", family=socket.AF_UNIX)
+            await serve(private, site.calls, [routes])
+            await serve(port, set(), [], await stack.enter_async_context(Forwarder(private.getsockname())))
+        site.http = await stack.enter_async_context(
+            aiohttp.ClientSession(f"http://127.0.0.1:{port.getsockname()[1]}")
+        )
+        site.grant, token = site.authority.issue(
+            Terms(subject=Subject("human", "a"), capabilities=("admin",))
+        )
+        site.headers = {"X-Api-Key": token}
+        yield site
+
+
+async def test_every_refusal_has_the_shape_of_its_route(site, caplog):
+    for method, path, options, status, code in [
+        ("GET", "/nowhere/%ff", {}, 404, "unknown_route"),
+        ("GET", "/v1/completions", {}, 405, "method_not_allowed"),
+        ("POST", "/v1/completions", {"data": b"{"}, 400, "invalid_json"),
+        ("POST", "/v1/completions", {"data": b"[]"}, 400, "invalid_json"),
+        ("POST", "/v1/completions", {"data": b" " * 1001}, 413, "too_large"),
+        ("POST", "/v1/completions", {"data": b" " * 1001, "chunked": True}, 413, "too_large"),
+        ("POST", "/v1/completions", {"json": {"fail": "defect"}}, 500, "internal"),
+        ("POST", "/v1/completions", {"headers": {"Host": "rebound.example"}}, 403, "host_not_allowed"),
+        ("GET", "/v1/jobs/j/logs", {}, 401, "grant_required"),
+        ("POST", "/v1/completions", {"json": {"fail": "full"}}, 429, "queue_full"),
+    ]:
+        reply = await site.http.request(method, path, **options)
+        error = (await reply.json())["error"]
+        assert (reply.status, error["code"], sorted(error)) == (status, code, ["code", "message", "type"])
+        assert "secret" not in error["message"]
+    assert reply.headers["Retry-After"] == "1"
+    assert [record.exc_info[0] for record in caplog.records if record.exc_info] == [KeyError]
+
+    bad = {"X-Api-Key": "eyJnot-a-grant"}
+    anthropic = await (await site.http.post("/v1/messages", headers=bad)).json()
+    assert (anthropic["type"], anthropic["error"]["type"]) == ("error", "authentication_error")
+    assert "grant" in (await (await site.http.post("/api/chat", headers=bad)).json())["error"]
+
+
+async def test_bodies_and_targets_arrive_as_they_were_sent(site):
+    large = bytes(range(256)) * 8192
+
+    async def pieces():
+        yield large[:5]
+        yield large[5:]
+
+    for options in [
+        {"data": pieces()},
+        {"data": pieces(), "expect100": True},
+        {"data": gzip.compress(large), "headers": {"Content-Encoding": "gzip"}},
+    ]:
+        assert (
+            await (await site.http.post("/v1/embeddings", **options)).json()
+            == hashlib.sha256(large).hexdigest()
+        )
+    assert await (await site.http.post("/api/chat", data='{"é": 1}'.encode("utf-16"))).json() == {"é": 1}
+    reply = await site.http.get("/v1/models/org%2Fa%25b/é", params={"q": "a&b"})
+    assert await reply.json() == ["org/a%b/é", {"q": "a&b"}]
+    head = await site.http.head("/v1/models/org%2Fa%25b/é", params={"q": "a&b"})
+    assert (head.status, head.content_length) == (200, reply.content_length)
+
+
+async def test_an_allowed_page_can_read_a_stream_as_it_comes(site):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    preflight = await site.http.options("/v1/chat/completions", headers={"Origin": PAGE, **asking})
+    assert (preflight.status, preflight.headers["Access-Control-Allow-Headers"]) == (204, "authorization")
+    foreign = await site.http.options(
+        "/v1/chat/completions", headers={"Origin": "https://b.example", **asking}
+    )
+    assert foreign.status == 403 and "Access-Control-Allow-Origin" not in foreign.headers
+
+    reply = await site.http.post("/v1/chat/completions", headers={"Origin": PAGE})
+    assert reply.headers.getall("Access-Control-Allow-Origin") == [PAGE]
+    assert await reply.content.readline() == b"first\n"
+    site.proceed.set()
+    assert await reply.content.read() == b"last\n"
+
+
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+async def test_a_client_that_leaves_cancels_its_handler(site, path):
+    async def call():
+        async with site.http.post(path, json={"wait": 1}) as reply:
+            await reply.read()
+
+    calling = asyncio.create_task(call())
+    await site.waiting.wait()
+    calling.cancel()
+    await site.left.wait()
+    assert not site.calls
+
+
+async def test_websockets_pass_whole_and_are_guarded(site, caplog):
+    for headers, status in [({}, 401), ({**site.headers, "Origin": "https://b.example"}, 403)]:
+        with pytest.raises(aiohttp.WSServerHandshakeError) as refusal:
+            await site.http.ws_connect("/v1/jobs/j/logs", headers=headers)
+        assert refusal.value.status == status
+    async with site.http.ws_connect("/v1/jobs/j/logs", headers=site.headers) as websocket:
+        await websocket.send_bytes(large := b"x" * (3 << 20))
+        assert await websocket.receive_bytes() == large
+        await websocket.send_bytes(b"bye")
+        assert (await websocket.receive()).data == 4001
+    await site.left.wait()
+    assert not caplog.records
+
+
+async def test_revocation_ends_waiters_streams_and_websockets(site):
+    waiter = asyncio.create_task(site.http.post("/v1/completions", json={"wait": 1}, headers=site.headers))
+    await site.waiting.wait()
+    stream = await site.http.post("/v1/chat/completions", headers=site.headers)
+    bystander = await site.http.post("/v1/chat/completions")
+    websocket = await site.http.ws_connect("/v1/jobs/j/logs", headers=site.headers)
+    site.authority.revoke(site.grant.grant_id)
+
+    assert (await (await waiter).json())["error"]["code"] == "grant_revoked"
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await stream.read()
+    assert (await websocket.receive()).type in (aiohttp.WSMsgType.CLOSED, aiohttp.WSMsgType.CLOSE)
+    site.proceed.set()
+    assert await bystander.read() == b"first\nlast\n"
+
+
+@pytest.mark.parametrize("finishes", [True, False])
+async def test_a_stop_ends_waiters_at_once_and_gives_streams_a_bounded_grace(site, finishes):
+    waiter = asyncio.create_task(site.http.post("/v1/admission/acquire", json={"wait": 1}))
+    await site.waiting.wait()
+    stream = await site.http.post("/v1/chat/completions")
+    draining = asyncio.create_task(drain(site.calls, 60 if finishes else 0.01))
+    assert (await (await waiter).json())["error"]["code"] == "stopping"
+    if finishes:
+        site.proceed.set()
+        assert await stream.read() == b"first\nlast\n"
+    else:
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await stream.read()
+    await draining
