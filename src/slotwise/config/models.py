@@ -14,9 +14,8 @@ from slotwise.config.settings import Config
 from slotwise.config.toml_file import KeyPath
 from slotwise.documents import nearest
 from slotwise.errors import InvalidInput
-from slotwise.runners.models.ollama_store import default_store
 from slotwise.runners.models.weights import open_weights
-from slotwise.runners.names import file_model_name, parse_repository
+from slotwise.runners.names import default_ollama_store, locate, model_name, parse_repository
 from slotwise.runners.settings import QUEUE_FIELDS, ModelSettings
 
 
@@ -38,8 +37,7 @@ def with_arguments(config: Config, arguments: Sequence[str], from_ollama: str | 
         source = _locate(argument, Path.cwd())
         if any(settings.source == source for settings in models.values()):
             continue
-        repository = parse_repository(source)
-        name = repository.model_name if repository else file_model_name(Path(source))
+        name = model_name(source)
         if name in models or name in config.resources:
             raise InvalidInput(
                 f"{argument} would be named {name!r}, which is taken; give it a [models.NAME] table"
@@ -47,7 +45,11 @@ def with_arguments(config: Config, arguments: Sequence[str], from_ollama: str | 
         models[name] = ModelSettings(source=source)
     runners = config.runners
     if from_ollama is not None:
-        store = to_path(from_ollama, Path.cwd()) if from_ollama else runners.ollama_store or default_store()
+        store = (
+            to_path(from_ollama, Path.cwd())
+            if from_ollama
+            else runners.ollama_store or default_ollama_store()
+        )
         _require_store(store)
         runners = replace(runners, ollama_store=store)
     return replace(config, runners=runners, models=models)
@@ -81,8 +83,7 @@ def _locate(source: str, folder: Path) -> str:
         )
     if not path.is_dir():
         open_weights(path)
-    # Otherwise links are kept: in a download cache, only the link has the model's name.
-    return str(path.resolve() if path.name == ".." else path)
+    return locate(source, folder)
 
 
 def _program(executable: str | None, folder: Path) -> str | None:
