@@ -1,0 +1,229 @@
+"""The container provider. All that it makes carries the job's label, by which any later server finds it."""
+
+import asyncio
+import os
+import secrets
+import socket
+from collections.abc import Coroutine, Sequence
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
+from typing import Any, TypeVar
+
+import orjson
+
+from slotwise.jobs.arguments import ContainerArgs, VolumeArgs
+from slotwise.jobs.providers.base import Address, Execution, Handle, Launch, Provider
+from slotwise.jobs.providers.container import blueprint
+from slotwise.jobs.providers.container.archive import tar_stream
+from slotwise.jobs.providers.container.engine import Engine, EngineError, candidates
+from slotwise.jobs.providers.container.execution import ContainerExecution, remove_container
+from slotwise.jobs.providers.container.images import ensure_image
+from slotwise.jobs.providers.container.resources.mounts import Mounts, fetch_mounts
+from slotwise.jobs.settings import JobSettings
+from slotwise.paths import cache_dir
+
+T = TypeVar("T")
+
+
+class CreatedVolume(Execution):
+    async def wait(self) -> int:
+        return 0
+
+    async def stop(self, grace_s: float) -> None:
+        """The volume stays until its job ends."""
+
+
+class ContainerProvider(Provider):
+    def __init__(self, settings: JobSettings) -> None:
+        self._settings = settings
+        self._internal = settings.container_network == "internal"
+        self._connected: Engine | None = None
+        self._connecting, self._creating = asyncio.Lock(), asyncio.Lock()
+        self._addresses: dict[str, dict[str, Address]] = {}
+
+    async def check(self) -> None:
+        # Found afresh, since the engine may have stopped since the last job.
+        await (await self._find_engine()).close()
+
+    async def set_up(self, job_id: str) -> str | None:
+        engine, name = await self._engine(), blueprint.network_name(job_id)
+        action, path = "create the job's network", f"/networks/{name}"
+        network = await engine.call(action, "GET", path, tolerate={404})
+        if network is None:
+            body = {"Name": name, "Driver": "bridge", "Internal": self._internal, "Labels": _label(job_id)}
+            await _to_the_end(engine.call(action, "POST", "/networks/create", json=body))
+            network = await engine.call(action, "GET", path)
+        if self._settings.container_host or not engine.shares_network:
+            return self._settings.container_host
+        return _gateway_of(network)
+
+    async def start(self, launch: Launch) -> Execution:
+        engine, args = await self._engine(), launch.args
+        if isinstance(args, VolumeArgs):
+            await self._create_volume(engine, launch.job_id, args.name)
+            return CreatedVolume()
+        assert isinstance(args, ContainerArgs)
+        body = blueprint.container_body(launch, args, engine.product)
+        login = args.authentication.docker if args.authentication else None
+        await ensure_image(engine, args.image, login, launch.on_progress)
+        mounts = await fetch_mounts(args, cache_dir() / "resources", launch.on_progress)
+        blueprint.add_binds(body, mounts.read_only, list(mounts.writable))
+        if not self._internal:
+            blueprint.publish(body, self._settings.publish_host, self._host_ports(launch, args))
+        for volume in args.volumes:
+            await self._create_volume(engine, launch.job_id, volume.name)
+
+        name = f"slotwise-{launch.job_id}-{blueprint.host_name(launch.op_id)}-{secrets.token_hex(3)}"
+        try:
+            return await self._run(engine, name, body, mounts, launch, args)
+        except BaseException:
+            with suppress(EngineError):  # The first error is the one to report, and `clean_up` tries again.
+                await _to_the_end(remove_container(engine, name))
+            raise
+
+    async def recover(self, job_id: str, handles: Sequence[Handle]) -> None:
+        engine = await self._engine()
+        query = {"all": "true", **_labelled(job_id)}
+        for container in await engine.call(
+            "list the job's containers", "GET", "/containers/json", params=query
+        ):
+            await remove_container(engine, container["Id"])
+
+    async def clean_up(self, job_id: str) -> None:
+        self._addresses.pop(job_id, None)
+        await self.recover(job_id, ())
+        engine = await self._engine()
+        listed = await engine.call("list the job's volumes", "GET", "/volumes", params=_labelled(job_id))
+        paths = [f"/volumes/{volume['Name']}" for volume in listed["Volumes"] or []]
+        failure = None
+        for path in [*paths, f"/networks/{blueprint.network_name(job_id)}"]:
+            try:
+                await engine.call(f"remove {path[1:]}", "DELETE", path, tolerate={404})
+            except EngineError as error:
+                failure = error  # One that is in use elsewhere must not keep the rest.
+        if failure:
+            raise failure
+
+    async def close(self) -> None:
+        if self._connected is not None:
+            await self._connected.close()
+            self._connected = None
+
+    async def _find_engine(self) -> Engine:
+        return await Engine.find(candidates(self._settings.container_engine, os.environ))
+
+    async def _engine(self) -> Engine:
+        async with self._connecting:
+            self._connected = self._connected or await self._find_engine()
+            return self._connected
+
+    async def _create_volume(self, engine: Engine, job_id: str, name: str) -> None:
+        """An existing volume is kept as it is. Podman fails one of two calls that create the same at once."""
+        body = {"Name": blueprint.volume_name(job_id, name), "Labels": _label(job_id)}
+        async with self._creating:
+            await _to_the_end(
+                engine.call(f"create the volume {name!r}", "POST", "/volumes/create", json=body)
+            )
+
+    async def _run(
+        self,
+        engine: Engine,
+        name: str,
+        body: dict[str, Any],
+        mounts: Mounts,
+        launch: Launch,
+        args: ContainerArgs,
+    ) -> Execution:
+        creation = engine.call(
+            "create the container", "POST", "/containers/create", params={"name": name}, json=body
+        )
+        container_id = (await _to_the_end(creation))["Id"]
+        path = f"/containers/{container_id}"
+        for target, folder in mounts.writable.items():
+            upload: dict[str, Any] = {
+                "params": {"path": target},
+                "headers": {"Content-Type": "application/x-tar"},
+            }
+            action = f"copy a resource to {target}"
+            await engine.call(
+                action, "PUT", f"{path}/archive", data=tar_stream(folder), timeout_s=None, **upload
+            )
+        # Attached before the start, so that no output is missed.
+        streams = {"stream": "true", "stdout": "true", "stderr": "true"}
+        output = await engine.open("attach to the container", "POST", f"{path}/attach", params=streams)
+        try:
+            await _to_the_end(engine.call("start the container", "POST", f"{path}/start"))
+            details = await engine.call("inspect the container", "GET", f"{path}/json")
+        except BaseException:
+            output.close()
+            raise
+        execution = ContainerExecution(engine, container_id, output, launch.on_output)
+        execution.address = address = _address(launch, args, details["NetworkSettings"])
+        self._addresses.setdefault(launch.job_id, {})[launch.op_id] = address
+        if address.ports:
+            places = ", ".join(f"{port} at {host}:{at}" for port, (host, at) in address.ports.items())
+            launch.on_progress(f"exposing {places}")
+        return execution
+
+    def _host_ports(self, launch: Launch, args: ContainerArgs) -> dict[int, int | None]:
+        """An op that is restarted keeps its ports while they are free, so that its clients find it again."""
+        before = self._addresses.get(launch.job_id, {}).get(launch.op_id, Address())
+        kept = {
+            port: at for port, (_, at) in before.ports.items() if _is_free(self._settings.publish_host, at)
+        }
+        return {port: kept.get(port) if before.proxied else None for port in args.ports}
+
+
+async def _to_the_end(call: Coroutine[Any, Any, T]) -> T:
+    """The engine finishes a call whether or not anyone listens, so cancellation has to wait for it.
+
+    Otherwise a clean-up could come before the thing it should remove.
+    """
+    task = asyncio.create_task(call)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+
+
+def _label(job_id: str) -> dict[str, str]:
+    return {blueprint.JOB_LABEL: job_id}
+
+
+def _labelled(job_id: str) -> dict[str, str]:
+    return {"filters": orjson.dumps({"label": [f"{blueprint.JOB_LABEL}={job_id}"]}).decode()}
+
+
+def _gateway_of(network: dict[str, Any]) -> str | None:
+    for pool in network["IPAM"]["Config"] or []:
+        if (subnet := ip_network(pool["Subnet"])).version == 4:
+            return str(pool.get("Gateway") or subnet[1])
+    return None
+
+
+def _address(launch: Launch, args: ContainerArgs, settings: dict[str, Any]) -> Address:
+    """A container that has already ended has no address left, and gets its name in place of one."""
+    name = blueprint.host_name(launch.op_id)
+    ip = (settings.get("Networks") or {}).get(blueprint.network_name(launch.job_id), {}).get("IPAddress")
+    published = {
+        port: (_reachable(bindings[0]["HostIp"]), int(bindings[0]["HostPort"]))
+        for port in args.ports
+        if (bindings := (settings.get("Ports") or {}).get(f"{port}/tcp"))
+    }
+    direct = {port: (ip, port) for port in args.ports if ip}
+    return Address(host=name, ip=ip or name, ports=published or direct, proxied=bool(published))
+
+
+def _reachable(bound: str) -> str:
+    if bound and not ip_address(bound).is_unspecified:
+        return bound
+    return "::1" if ":" in bound else "127.0.0.1"
+
+
+def _is_free(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError:
+        return False
+    return True

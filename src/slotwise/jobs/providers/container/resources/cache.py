@@ -1,0 +1,101 @@
+"""Fetched resources on disk. Anything that has its final name is complete and never changes.
+
+| Folder   | Holds                                                                        |
+|----------|------------------------------------------------------------------------------|
+| `files`  | each version of each file, once                                              |
+| `trees`  | what is mounted: folders of hard links into `files`                          |
+| `latest` | a link to the tree that a request last gave, for when its source is offline  |
+"""
+
+import asyncio
+import hashlib
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from slotwise.jobs.providers.container.fetchable import stays_inside
+from slotwise.jobs.providers.container.progress import Progress
+from slotwise.jobs.providers.container.resources.download import download
+from slotwise.jobs.providers.container.resources.remote import FetchError, Remote, RemoteFile
+
+PARALLEL_DOWNLOADS: Final = 4
+
+
+class Cache:
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+        # What a job fetched with its credentials is not for the machine's other users.
+        self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ("files", "trees", "latest"):
+            (self._root / name).mkdir(exist_ok=True)
+
+    async def tree(
+        self, remote: Remote, files: Sequence[RemoteFile], folders: Sequence[str], progress: Progress
+    ) -> Path:
+        """A folder with these files and empty `folders`. Of two files with one path, the later is kept."""
+        by_path = {file.path: file for file in files}
+        for path in by_path:
+            if not stays_inside(path):
+                raise FetchError(f"the source has a file named {path!r}, which would lie outside its folder")
+        stored = {path: self._stored(file) for path, file in by_path.items()}
+        tree = self._root / "trees" / _digest(sorted((path, at.name) for path, at in stored.items()), folders)
+        if not tree.exists():
+            await self._download_all(remote, list(by_path.values()), progress)
+            await asyncio.to_thread(_assemble, tree, stored, folders)
+        return tree
+
+    def remember(self, request: object, tree: Path) -> None:
+        link = self._root / "latest" / secrets.token_hex(8)
+        link.symlink_to(Path("..") / "trees" / tree.name)
+        link.replace(link.with_name(_digest(request)))
+
+    def recall(self, request: object) -> Path | None:
+        link = self._root / "latest" / _digest(request)
+        return link.resolve() if link.exists() else None
+
+    def _stored(self, file: RemoteFile) -> Path:
+        # With a checksum, a file is the same under any URL of its server: in the next commit, or another tag.
+        identity = (str(file.url.origin()), file.sha256) if file.sha256 else (str(file.url), file.version)
+        return self._root / "files" / _digest(identity, file.reader)
+
+    async def _download_all(self, remote: Remote, files: list[RemoteFile], progress: Progress) -> None:
+        missing = await asyncio.to_thread(lambda: [file for file in files if not self._stored(file).exists()])
+        for file in missing:
+            progress.expect(file.path, file.size_bytes or 0)
+        queue = iter(missing)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(PARALLEL_DOWNLOADS):
+                    group.create_task(self._work_through(remote, queue, progress))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _work_through(self, remote: Remote, queue: Iterator[RemoteFile], progress: Progress) -> None:
+        for file in queue:
+            await download(remote, file, self._stored(file), progress)
+
+
+def _assemble(tree: Path, stored: dict[str, Path], folders: Sequence[str]) -> None:
+    draft = Path(tempfile.mkdtemp(dir=tree.parent, suffix=".partial"))
+    try:
+        for folder in folders:
+            (draft / folder).mkdir(parents=True, exist_ok=True)
+        for path, source in stored.items():
+            (draft / path).parent.mkdir(parents=True, exist_ok=True)
+            (draft / path).hardlink_to(source)
+        for entry in (draft, *draft.rglob("*")):
+            entry.chmod(0o755)  # The image may run as any user, whatever the server's umask.
+        draft.rename(tree)
+    except OSError:
+        shutil.rmtree(draft)
+        if not tree.exists():  # Otherwise another op has just assembled the same.
+            raise
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:40]
