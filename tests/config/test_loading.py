@@ -96,6 +96,12 @@ def test_files_as_people_save_them_read_like_the_clean_one(read, saved):
         ("500", '"1,000"', "line 9: policy.aging_interval_ms: expected a whole number, not '1,000'"),
         ("500", '"1.000"', "line 9: policy.aging_interval_ms: expected a whole number, not '1.000'"),
         ('"process"', '"proces"', "line 4: .*not one of disk, process; did you mean 'process'"),
+        (
+            '"ollama"',
+            '"openai."',
+            "line 17: .*not one of llama-server, ollama, openai; did you mean 'openai'",
+        ),
+        ("# Café", "```toml", "line 1: .*remove the ``` lines"),
         ('"5m"', '"soon"', "line 16: .*not a duration"),
         ('"5m"', "5m", "line 16: not valid TOML.*put text in quotes"),
         ('"5m"', "\u201c5m\u201d", "line 16: .*curly quotes"),

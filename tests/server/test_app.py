@@ -107,7 +107,7 @@ async def site(request, tmp_path):
         if request.param == "leader":
             await serve(port, site.calls, [routes])
         else:
-            private = socket.create_server("", family=socket.AF_UNIX)
+            private = socket.create_server(str(tmp_path / "s"), family=socket.AF_UNIX)
             await serve(private, site.calls, [routes])
             await serve(port, set(), [], await stack.enter_async_context(Forwarder(private.getsockname())))
         site.http = await stack.enter_async_context(

@@ -1,7 +1,9 @@
 """Turns the values that people write into settings structs, guided by the structs' own types."""
 
 import math
+import os
 import re
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -65,7 +67,10 @@ def to_path(value: object, folder: Path) -> Path:
     if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
         raise InvalidInput(f"expected a path, not {value!r}")
     try:
+        os.fsencode(value)
         return folder / Path(value).expanduser()
+    except UnicodeEncodeError:
+        raise InvalidInput(f"this locale cannot name the file {str(value)!r}; set LANG=C.UTF-8") from None
     except RuntimeError:
         raise InvalidInput(f"{str(value)!r} starts with the home of an unknown user") from None
 
@@ -116,6 +121,8 @@ def _tidy_union(value: Any, kind: inspect.UnionType, folder: Path, key: KeyPath)
     members = [member for member in kind.types if not isinstance(member, inspect.NoneType)]
     if len(members) == 1:
         return _tidy(value, members[0], folder, key)
+    if all(isinstance(member, inspect.LiteralType) for member in members):
+        return _choice(value, tuple(choice for member in members for choice in getattr(member, "values", ())))
     for member in members:
         # Text is what anything else falls back to, so nothing is turned into it here.
         if not isinstance(member, inspect.StrType):
@@ -126,8 +133,9 @@ def _tidy_union(value: Any, kind: inspect.UnionType, folder: Path, key: KeyPath)
 
 
 def _choice(value: object, choices: tuple[Any, ...]) -> Any:
+    folded = unicodedata.normalize("NFKC", str(value)).strip().casefold()
     for choice in choices:
-        if str(choice).casefold() == str(value).strip().casefold():
+        if str(choice).casefold() == folded:
             return choice
     close = nearest(str(value), map(str, choices))
     hint = f"; did you mean {close!r}?" if close else ""

@@ -25,6 +25,7 @@ _HINTS: Final = (
     ("[\u00a0\u2000-\u200d\u202f\u3000\ufeff]", "retype the line: it has a no-break or invisible space"),
     (r'=\s*"[^"]*\\', "a backslash starts an escape in double quotes, so use single quotes"),
     (r"=\s*(?:True|False|TRUE|FALSE)\b", "write true and false in lower case"),
+    ("^```", "remove the ``` lines that came with the example"),
     (r"^\s*(?://|;)", "start a comment with #"),
     (r"^\s*(?:[{]|[\w-]+\s*:)", "this is a TOML file, so write `key = value` under a `[table]`"),
     (

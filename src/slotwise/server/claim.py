@@ -2,17 +2,20 @@
 
 import fcntl
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Final
 
 import orjson
 
 from slotwise.auth.admin_token import write_private
 from slotwise.errors import Conflict, StorageError
-from slotwise.server.sockets import Sockets
+from slotwise.server.sockets import BACKLOG, Sockets
 
-ADDRESS_FILE = "server.json"
+ADDRESS_FILE: Final = "server.json"
+LEADER_SOCKET: Final = "leader.sock"
 
 
 @contextmanager
@@ -39,6 +42,25 @@ def claimed(data_dir: Path) -> Iterator[None]:
             yield
         finally:
             (data_dir / ADDRESS_FILE).unlink(missing_ok=True)
+
+
+@contextmanager
+def leader_socket(data_dir: Path) -> Iterator[socket.socket]:
+    """Listens in a claimed directory, at an address that holds for this process and those that it forks."""
+    # A socket's path must fit 107 bytes, and the directory's own may not.
+    folder = os.open(data_dir, os.O_PATH)
+    path = Path(f"/proc/self/fd/{folder}/{LEADER_SOCKET}")
+    try:
+        path.unlink(missing_ok=True)
+        try:
+            sock = socket.create_server(str(path), family=socket.AF_UNIX, backlog=BACKLOG)
+        except OSError as error:
+            raise StorageError(f"cannot create {data_dir / LEADER_SOCKET} for the workers: {error}") from None
+        with sock:
+            yield sock
+    finally:
+        path.unlink(missing_ok=True)
+        os.close(folder)
 
 
 def publish_address(data_dir: Path, sockets: Sockets) -> None:

@@ -106,7 +106,7 @@ class Gate:
             known = name in ("localhost", self._bound_name) or name.endswith(".localhost")
         if not known and not _matches(name, self._host_patterns):
             raise Forbidden(
-                f"this server does not answer to the name {name[:200]!r}; add it to allowed_hosts in [server]",
+                f"this server does not answer to {name[:200]!r}; add it to allowed_hosts in [server]",
                 code="host_not_allowed",
             )
 

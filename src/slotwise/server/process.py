@@ -12,14 +12,13 @@ from typing import Final
 
 import uvloop
 
-from slotwise.config import Config, Sources, load
+from slotwise.config import Sources, load
 from slotwise.errors import SlotwiseError
-from slotwise.server import workers
 from slotwise.server.banner import banner
-from slotwise.server.claim import claimed, publish_address
+from slotwise.server.claim import claimed, leader_socket, publish_address
 from slotwise.server.frame import EVERY_WORKER, LEADER_ONLY, Frame, route_modules
-from slotwise.server.parts import Parts
-from slotwise.server.sockets import Sockets, bind_all
+from slotwise.server.sockets import bind_all
+from slotwise.server.workers import SIGNALS, Supervisor, Worker
 
 # Children inherit the limit, and some of them close every possible descriptor as they start.
 OPEN_FILES: Final = 1 << 20
@@ -35,22 +34,19 @@ def serve(sources: Sources, announce: Callable[[str], None]) -> int:
     with bind_all(config.server) as sockets, claimed(config.data_dir):
         publish = functools.partial(publish_address, config.data_dir, sockets)
 
-        def work(config: Config, own: Sockets, on_ready: Callable[[], None], first: bool = True) -> None:
-            def ready(parts: Parts) -> None:
-                if first and own.leads:
-                    announce(banner(parts, own))
-                on_ready()
-
-            uvloop.run(_run(config, sources, own, ready))
+        def work(worker: Worker) -> None:
+            uvloop.run(_run(worker, sources, announce))
 
         if config.server.workers == 1:
-            work(config, sockets, publish)
+            work(Worker(config=config, sockets=sockets, on_ready=publish))
             return 0
         route_modules(EVERY_WORKER + LEADER_ONLY)  # Imported once, before the forks.
-        return workers.Supervisor(config, sources, sockets, work).run(publish)
+        with leader_socket(config.data_dir) as sock:
+            return Supervisor(config, sources, sockets.with_leader(sock), work).run(publish)
 
 
-async def _run(config: Config, sources: Sources, sockets: Sockets, ready: Callable[[Parts], None]) -> None:
+async def _run(worker: Worker, sources: Sources, announce: Callable[[str], None]) -> None:
+    config, sockets = worker.config, worker.sockets
     loop, hangup = asyncio.get_running_loop(), asyncio.Event()
     serving = asyncio.current_task()
     assert serving is not None
@@ -72,16 +68,18 @@ async def _run(config: Config, sources: Sources, sockets: Sockets, ready: Callab
         loop.add_signal_handler(signal.SIGINT, lambda: None)
     else:
         loop.add_signal_handler(signal.SIGINT, stop, signal.SIGINT)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, workers.SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     with suppress(asyncio.CancelledError):
         async with Frame(config, sockets) as frame:
             gc.freeze()  # What start-up made lives for ever, and need not be walked by every collection.
-            ready(frame.parts)
+            if sockets.leads and not worker.is_replacement:
+                announce(banner(frame.parts, sockets))
+            worker.on_ready()
             try:
                 while await hangup.wait():
                     hangup.clear()
-                    await _reload(frame, sources, quiet=not sockets.leads)
+                    await _reload(frame, sources, worker)
             finally:
                 stopped = True
                 serving.uncancel()
@@ -89,16 +87,17 @@ async def _run(config: Config, sources: Sources, sockets: Sockets, ready: Callab
                     logger.info("Stopping.")
 
 
-async def _reload(frame: Frame, sources: Sources, *, quiet: bool) -> None:
+async def _reload(frame: Frame, sources: Sources, worker: Worker) -> None:
     try:
         await frame.reload(await asyncio.to_thread(load, sources))
     except SlotwiseError as error:
-        if not quiet:
+        if worker.sockets.leads:
             logger.error("Keeping the last good configuration: %s", error)
     except Exception:
         logger.exception("Keeping the last good configuration: the reload failed")
     else:
-        if not quiet:
+        if worker.sockets.leads:
+            worker.on_reloaded()
             logger.info("Reloaded the configuration.")
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import ipaddress
-import secrets
 import socket
 import ssl
 from dataclasses import dataclass, replace
@@ -24,7 +23,7 @@ class Sockets:
     loopback: bool
     listen_url: str
     local_url: str
-    leader_address: str | None
+    leader_address: str | None = None
     leads: bool = True
 
     def __enter__(self) -> Self:
@@ -36,6 +35,9 @@ class Sockets:
     def close(self) -> None:
         for sock in self.public + self.private:
             sock.close()
+
+    def with_leader(self, sock: socket.socket) -> Self:
+        return replace(self, private=[*self.private, sock], leader_address=sock.getsockname())
 
     def keep_for(self, worker: int) -> Self:
         """After a fork: closes this process's copies of the other workers' sockets. Worker 0 leads."""
@@ -51,15 +53,12 @@ def bind_all(settings: ServerSettings) -> Sockets:
     tls = _tls_context(settings)
     first = bind(settings.host, settings.port)
     host, port = first.getsockname()[:2]
-    public, private, leader_address = [first], [], None
+    public, private = [first], []
     if settings.workers > 1:
         # The first socket, which does not share, has shown that the port is free. SO_REUSEPORT alone would
         # quietly split the connections with any other server that sets it.
         first.close()
         public = [bind(host, port, shared=True) for _ in range(settings.workers)]
-        # An abstract address has no length limit to trip over. The gate guards it as it does the port.
-        leader_address = f"\0slotwise-{secrets.token_hex(8)}"
-        private.append(socket.create_server(leader_address, family=socket.AF_UNIX, backlog=BACKLOG))  # type: ignore[arg-type]
     address = ipaddress.ip_address(host)
     if tls is None and (address.is_loopback or address.is_unspecified):
         local_url = _url("http", host if address.is_loopback else "127.0.0.1", port)
@@ -73,7 +72,6 @@ def bind_all(settings: ServerSettings) -> Sockets:
         loopback=address.is_loopback,
         listen_url=_url("https" if tls else "http", host, port),
         local_url=local_url,
-        leader_address=leader_address,
     )
 
 

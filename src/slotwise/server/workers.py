@@ -11,8 +11,9 @@ import select
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Final, NoReturn
 
 from slotwise.config import Config, Sources, load
@@ -27,19 +28,32 @@ EXIT_MARGIN_S: Final = 30.0
 
 SIGNALS: Final = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD)
 LEADER: Final = 0
-# One pipe carries every event as a byte: a signal's number, or this plus the index of a worker that is ready.
-_READY: Final = 128
+# One pipe carries every event as a byte: a signal's number, or one of these.
+_RELOADED: Final = 127
+_READY: Final = 128  # Plus the worker's index.
 _PR_SET_PDEATHSIG: Final = 1
-
-Work = Callable[[Config, Sockets, Callable[[], None], bool], None]
-"""Serves on a worker's sockets and says when it is ready. The flag is false for a replacement."""
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Worker:
+    """What one serving process is given."""
+
+    config: Config
+    sockets: Sockets
+    on_ready: Callable[[], object]
+    on_reloaded: Callable[[], object] = lambda: None
+    is_replacement: bool = False
+
+
 class Supervisor:
-    def __init__(self, config: Config, sources: Sources, sockets: Sockets, work: Work) -> None:
+    def __init__(
+        self, config: Config, sources: Sources, sockets: Sockets, work: Callable[[Worker], None]
+    ) -> None:
         self._config, self._sources, self._sockets, self._work = config, sources, sockets, work
+        self._offered = config
+        """The file as of the last SIGHUP. It counts once the leader, which checks more, has taken it."""
         self._count = config.server.workers
         self._index_by_pid: dict[int, int] = {}
         self._failed_starts = [0] * self._count
@@ -76,8 +90,11 @@ class Supervisor:
             self._reap()
         elif event == signal.SIGHUP:
             with suppress(SlotwiseError):  # The leader reports it.
-                self._config = reloadable(self._config, load(self._sources))
-            self._send(signal.SIGHUP)
+                self._offered = reloadable(self._config, load(self._sources))
+            self._send(signal.SIGHUP, [LEADER])
+        elif event == _RELOADED:
+            self._config = self._offered
+            self._send(signal.SIGHUP, range(1, self._count))
         elif self._kill_at is None:
             self._stop(0)
         elif event == signal.SIGINT:
@@ -121,9 +138,10 @@ class Supervisor:
         self._sockets.close()
         self._send(signal.SIGTERM)
 
-    def _send(self, number: signal.Signals) -> None:
-        for pid in self._index_by_pid:
-            os.kill(pid, number)
+    def _send(self, number: signal.Signals, only: Container[int] | None = None) -> None:
+        for pid, index in self._index_by_pid.items():
+            if only is None or index in only:
+                os.kill(pid, number)
 
     def _start(self, index: int) -> None:
         parent = os.getpid()
@@ -134,17 +152,23 @@ class Supervisor:
         self._index_by_pid[pid] = index
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
-    def _be_worker(self, index: int, parent: int) -> NoReturn:
-        def report_ready() -> None:
-            os.write(self._event_writer, bytes([_READY + index]))
+    def _worker(self, index: int) -> Worker:
+        return Worker(
+            config=self._config,
+            sockets=self._sockets.keep_for(index),
+            on_ready=lambda: os.write(self._event_writer, bytes([_READY + index])),
+            on_reloaded=lambda: os.write(self._event_writer, bytes([_RELOADED])),
+            is_replacement=self._serving,
+        )
 
+    def _be_worker(self, index: int, parent: int) -> NoReturn:
         exit_code = 1
         try:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
             if os.getppid() == parent:  # Otherwise it died before the line above.
-                self._work(self._config, self._sockets.keep_for(index), report_ready, not self._serving)
+                self._work(self._worker(index))
                 exit_code = 0
         except SlotwiseError as error:
             logger.error("%s", error)
