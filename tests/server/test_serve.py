@@ -1,0 +1,136 @@
+import datetime
+import ipaddress
+import json
+import resource
+import signal
+import socket
+import ssl
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from slotwise.config import Config, ServerSettings
+from slotwise.errors import InvalidInput, Unavailable
+from slotwise.server.frame import embedded
+from slotwise.server.sockets import bind_all
+from tests.support.server import Server, eventually, run_cli
+
+
+def capacities(server):
+    resources = server.request("GET", "/v1/resources").json["resources"]
+    return {resource["resource_id"]: resource["capacity"] for resource in resources}
+
+
+def self_signed(folder):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    certificate = (
+        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+        .add_extension(
+            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
+        )
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
+    (folder / "key.pem").write_bytes(
+        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    )
+    return {"tls_cert": folder / "cert.pem", "tls_key": folder / "key.pem"}
+
+
+def test_help_loads_neither_aiohttp_nor_numpy():
+    shown = run_cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert "serve" in shown.stdout and "click" in shown.stderr
+    assert "aiohttp" not in shown.stderr and "numpy" not in shown.stderr
+
+
+def test_the_banner_has_a_call_that_works(guarded):
+    line = next(line for line in guarded.log.splitlines() if line.lstrip().startswith("curl "))
+    called = subprocess.run(f"{line} -sS --noproxy '*'", shell=True, capture_output=True, check=True)
+    assert json.loads(called.stdout)["resources"][0]["resource_id"] == "gpu0"
+
+
+def test_the_limit_on_open_files_is_raised(guarded):
+    soft, hard = resource.prlimit(guarded.pid, resource.RLIMIT_NOFILE)
+    assert soft >= min(hard, 1 << 20)
+
+
+def test_bytes_that_are_not_http_stay_out_of_the_log(guarded):
+    with socket.create_connection(("127.0.0.1", guarded.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nmy secret\r\n\r\n")
+        assert b" 400 " in connection.recv(100)
+    assert "secret" not in guarded.log
+
+
+def test_a_start_that_fails_names_the_cause_and_changes_nothing(guarded, tmp_path):
+    (broken := tmp_path / "broken.toml").write_text("[server]\nprot = 1")
+    data_dir = tmp_path / "data"
+    for args, code, message in [
+        (["--port", guarded.port], 1, f"127.0.0.1:{guarded.port}: the port is already in use"),
+        (["--port", 0, "--config", broken], 2, "line 2: unknown key 'prot'"),
+        (["--port", 0, tmp_path / "gone.gguf"], 2, "there is no file"),
+        (["--port", 0, "--data-dir", guarded.data_dir], 1, f"another server (pid {guarded.pid}"),
+    ]:
+        failed = run_cli("serve", "--data-dir", data_dir, *args)
+        assert (failed.returncode, message in failed.stderr) == (code, True), failed.stderr
+        assert "Traceback" not in failed.stderr and not data_dir.exists()
+    assert json.loads((guarded.data_dir / "server.json").read_text())["pid"] == guarded.pid
+
+
+def test_workers_do_not_share_a_port_with_a_stranger():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as stranger:
+        settings = ServerSettings(port=stranger.getsockname()[1], workers=2)
+        with pytest.raises(Unavailable, match="already in use"):
+            bind_all(settings)
+
+
+def test_reload_and_stop(tmp_path):
+    first = "[policy]\naging_weight = 7\n[resources.a]\ncapacity = 1\n[resources.b]\ncapacity = 1"
+    with Server(tmp_path, first) as server, ThreadPoolExecutor() as threads:
+        assert server.request("GET", "/v1/resources/a", token=None).json["policy"]["aging_weight"] == 7
+        assert not server.reload("[resources.a]\ncapacity = 5\ncapasity = 5")
+        assert "line 3" in server.log and capacities(server) == {"a": 1, "b": 1}
+
+        assert server.reload(
+            "[server]\nrequire_auth = true\nworkers = 2\n[policy]\n[resources.a]\ncapacity = 0"
+        )
+        assert capacities(server) == {"a": 0}
+        assert server.request("GET", "/v1/resources/a").json["policy"]["aging_weight"] == 1
+        assert server.request("GET", "/v1/status", token=None).status == 401
+        assert "workers takes effect only at the next start" in server.log
+
+        request = {"resource_id": "a", "logical_agent_id": "x"}
+        waiter = threads.submit(server.request, "POST", "/v1/admission/acquire", request)
+        eventually(lambda: server.request("GET", "/v1/status").json["aggregate"]["queue_depth"])
+        server.process.send_signal(signal.SIGINT)
+        assert (waiter.result().status, waiter.result().json["error"]["code"]) == (503, "stopping")
+        assert server.process.wait() == 0
+        assert not (server.data_dir / "server.json").exists() and "Traceback" not in server.log
+
+
+async def test_tls_and_the_listener_for_jobs(tmp_path):
+    files = self_signed(tmp_path)
+    with pytest.raises(InvalidInput, match="PEM certificate"):
+        bind_all(ServerSettings(port=0, tls_cert=files["tls_key"]))
+    config = Config(server=ServerSettings(port=0, data_dir=tmp_path / "data", **files))
+    async with embedded(config) as parts, aiohttp.ClientSession() as client:
+        address = json.loads((config.data_dir / "server.json").read_text())
+        trust = ssl.create_default_context(cafile=files["tls_cert"])
+        assert address["listen_url"].startswith("https://")
+        assert (await client.get(address["listen_url"] + "/v1/status", ssl=trust)).status == 200
+        assert (await client.get(parts.url + "/v1/status")).status == 200
+
+        async with parts.listen("127.0.0.1") as port:
+            url, token = f"http://127.0.0.1:{port}/v1/status", (config.data_dir / "admin.token").read_text()
+            assert (await client.get(url)).status == 401
+            headers = {"X-Api-Key": token.strip(), "Host": "host.containers.internal"}
+            assert (await client.get(url, headers=headers)).status == 200
+        with pytest.raises(aiohttp.ClientConnectionError):
+            await client.get(url)
