@@ -11,7 +11,7 @@ from typing import Final, Self
 
 import msgspec
 
-from slotwise.admission import AsyncScheduler
+from slotwise.admission.scheduler import AsyncScheduler
 from slotwise.auth import Authority
 from slotwise.config import Config
 from slotwise.errors import Conflict, NotFound

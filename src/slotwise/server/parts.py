@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 if TYPE_CHECKING:
-    from slotwise.admission import AsyncScheduler
+    from slotwise.admission.scheduler import AsyncScheduler
     from slotwise.auth import Authority
     from slotwise.config import Config
     from slotwise.gateway import Gateway
-    from slotwise.jobs import JobService
+    from slotwise.jobs.service import JobService
     from slotwise.runners import ModelPool
     from slotwise.server.gate import Gate
     from slotwise.telemetry import Telemetry
