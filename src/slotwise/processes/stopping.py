@@ -57,7 +57,9 @@ async def end_tree(identity: Identity, kill_at: Callable[[], float], *, recent: 
 
     def survivors(table: ProcessTable) -> list[Process]:
         # One that is known only through its parent stays a member when that parent ends.
-        alive = (p for p in known if (now := table.by_pid.get(p.pid)) and now.started_ticks == p.started_ticks)
+        alive = (
+            p for p in known if (now := table.by_pid.get(p.pid)) and now.started_ticks == p.started_ticks
+        )
         return table.with_descendants([*table.members(identity, recent=recent), *alive])
 
     known = await CENSUS.read(survivors)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Features:
     prefill: bool = False
-    """A final `assistant` message is continued, and the reply starts by repeating it."""
+    """A final `assistant` message is continued. A whole reply repeats it; a stream has the new text only."""
     llama_fields: bool = False
     """llama-server's own request fields, such as `return_progress`, are understood or harmlessly ignored."""
     tokenize: bool = False

@@ -1,5 +1,6 @@
 """Tells a Hugging Face repository from a path, and names the model that either holds."""
 
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -38,3 +39,16 @@ def locate(source: str, base: Path) -> str:
 
 def file_model_name(path: Path) -> str:
     return re.sub(r"\.gguf$", "", SPLIT_SUFFIX.sub("", path.name), flags=re.IGNORECASE)
+
+
+def model_name(source: str) -> str:
+    """The short name for a source that `locate` returned."""
+    repository = parse_repository(source)
+    return repository.model_name if repository else file_model_name(Path(source))
+
+
+def default_ollama_store() -> Path:
+    if configured := os.environ.get("OLLAMA_MODELS"):
+        return Path(configured).expanduser()
+    own, of_service = Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")
+    return of_service if not own.is_dir() and os.access(of_service, os.R_OK) else own

@@ -1,12 +1,14 @@
 """The `[runners]` and `[models.NAME]` tables of the configuration."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
 
+from slotwise import limits
+from slotwise.admission.types import Name, Policy, Weight
 from slotwise.errors import InvalidInput
 from slotwise.units import Bytes, Seconds
 
@@ -73,7 +75,9 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
         for alias, priority in self.alias_priorities().items():
             if not alias:
                 raise InvalidInput("an alias cannot be empty")
-            if not (priority is None or priority in PRIORITY_CLASSES or priority.removeprefix("-").isdecimal()):
+            if not (
+                priority is None or priority in PRIORITY_CLASSES or priority.removeprefix("-").isdecimal()
+            ):
                 raise InvalidInput(
                     f"alias {alias!r} has the priority {priority!r}: "
                     f"use {', '.join(PRIORITY_CLASSES)} or an integer"
@@ -106,15 +110,17 @@ class ModelSettings(LoadOptions, frozen=True, kw_only=True, forbid_unknown_field
 
     # These go to the model's resource in the scheduler.
     reserved_slots: Count | None = None
-    fairness: str | None = None
-    weights: dict[str, Any] | None = None
-    max_per_agent: Count | None = None
-    max_per_grant: Count | None = None
-    max_queue: Count | None = None
-    policy: dict[str, Any] = {}
+    fairness: Literal["none", "tokens"] | None = None
+    weights: dict[Name, Weight] | None = None
+    max_per_agent: Positive | None = None
+    max_per_grant: Positive | None = None
+    max_queue: Annotated[int, Meta(ge=0, le=limits.MAX_QUEUE)] | None = None
+    policy: Policy = Policy()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (self.reserved_slots or 0) > self.parallel:
+            raise InvalidInput(f"reserved_slots ({self.reserved_slots}) is above parallel ({self.parallel})")
         if self.backend == "openai":
             url = urlsplit(self.base_url or "")
             if url.scheme not in ("http", "https") or not url.hostname:
@@ -126,7 +132,9 @@ class ModelSettings(LoadOptions, frozen=True, kw_only=True, forbid_unknown_field
         elif not self.source:
             raise InvalidInput("source is missing: name a GGUF file, a folder or a Hugging Face repository")
         elif self.parallel > MAX_LOCAL_PARALLEL:
-            raise InvalidInput(f"parallel is {self.parallel}; a runner has at most {MAX_LOCAL_PARALLEL} slots")
+            raise InvalidInput(
+                f"parallel is {self.parallel}; a runner has at most {MAX_LOCAL_PARALLEL} slots"
+            )
 
 
 QUEUE_FIELDS = ("reserved_slots", "fairness", "weights", "max_per_agent", "max_per_grant", "max_queue")

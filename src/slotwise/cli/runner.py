@@ -1,0 +1,125 @@
+"""`slotwise runner`: the processes that run models."""
+
+import asyncio
+import time
+from typing import Any
+from urllib.parse import quote
+
+import click
+import orjson
+
+from slotwise.cli.options import json_option, print_json, print_table, printable, transport_options
+from slotwise.client.transport import Transport
+from slotwise.runners.progress import show_progress
+from slotwise.units import format_size
+
+FOLLOW_EVERY_S = 0.25
+
+
+@click.group()
+def command() -> None:
+    """List, load and stop the processes that run models. RUNNER is a runner's id or its model's name."""
+
+
+@command.command("list")
+@transport_options
+@json_option
+def list_runners(transport: Transport, as_json: bool) -> None:
+    """List the runners."""
+    reply = transport.request("GET", "/v1/runners")
+    if as_json:
+        print_json(reply)
+    else:
+        _print_runners(reply["runners"])
+
+
+@command.command()
+@click.argument("model")
+@click.option("--keep-alive", metavar="DURATION", help='How long it stays without requests, such as "1h".')
+@transport_options
+@json_option
+def load(model: str, keep_alive: str | None, transport: Transport, as_json: bool) -> None:
+    """Load MODEL now, and wait until it is ready."""
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status(Text(f"Loading {printable(model)}")):
+        runner = transport.request("POST", "/v1/runners", json={"model": model, "keep_alive": keep_alive})
+    if as_json:
+        print_json(runner)
+    else:
+        _print_runners([runner])
+
+
+@command.command()
+@click.argument("runner")
+@click.option("--force", is_flag=True, help="Break off its replies.")
+@transport_options
+@json_option
+def stop(runner: str, force: bool, transport: Transport, as_json: bool) -> None:
+    """End RUNNER once its replies are done. The next request loads its model again."""
+    stopped = transport.request("DELETE", _path(runner), params={"force": "true"} if force else None)
+    if as_json:
+        print_json(stopped)
+    else:
+        click.echo(printable(f"Stopped {stopped['id']} ({stopped['model']})"))
+
+
+@command.command()
+@click.argument("runner")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing as it writes.")
+@click.option("-n", "--tail", type=click.IntRange(0), help="Start so many lines from the end.")
+@transport_options
+@json_option
+def logs(runner: str, follow: bool, tail: int | None, transport: Transport, as_json: bool) -> None:
+    """Print what RUNNER wrote, also after it has ended. With --json, one entry a line."""
+    query = {} if tail is None else {"tail": str(tail)}
+    while True:
+        page = transport.request("GET", f"{_path(runner)}/logs", params=query)
+        for entry in page["logs"]:
+            click.echo(orjson.dumps(entry) if as_json else printable(entry["message"], multiline=True))
+        query = {"after": str(page["next_after"])}
+        if not page["has_more"]:
+            if not follow:
+                return
+            time.sleep(FOLLOW_EVERY_S)
+
+
+@command.command()
+@click.option("--upgrade", is_flag=True, help="Install the newest build, even if there is one already.")
+@json_option
+def install(upgrade: bool, as_json: bool) -> None:
+    """Install llama.cpp from conda-forge into the cache, and print where llama-server is."""
+    from slotwise.runners.backends.install import install_llama_server
+
+    with show_progress() as progress:
+        executable = str(asyncio.run(install_llama_server(progress, upgrade=upgrade)))
+    if as_json:
+        print_json({"executable": executable})
+    else:
+        click.echo(printable(executable))
+
+
+def _path(runner: str) -> str:
+    return f"/v1/runners/{quote(runner, safe='')}"
+
+
+def _print_runners(runners: list[dict[str, Any]]) -> None:
+    print_table(
+        ["ID", "MODEL", "STATUS", "PID", "SLOTS", "CONTEXT", "MEMORY", "ON", "UNLOADS"],
+        (
+            [
+                *(runner[field] for field in ("id", "model", "status", "pid", "parallel", "num_ctx")),
+                format_size(runner["memory_bytes"]),
+                f"{len(runner['devices'])} GPU" if runner["devices"] else "CPU",
+                _unloads(runner),
+            ]
+            for runner in runners
+        ),
+    )
+
+
+def _unloads(runner: dict[str, Any]) -> str | None:
+    if runner["expires_at_ms"] is None:
+        return "pinned" if runner["pinned"] else None
+    return f"in {max(runner['expires_at_ms'] / 1000 - time.time(), 0):.0f} s"

@@ -1,0 +1,116 @@
+"""Turns a JSON Schema into a GBNF grammar, which is all the structured output that Ollama's runner knows.
+
+Structure is enforced: types, properties, items, enums, unions and references. Ranges and patterns are not.
+"""
+
+import json
+from typing import Any
+
+from slotwise.errors import InvalidInput
+from slotwise.limits import NESTING
+
+RULES = 10_000
+ITEM_COUNT = 1_000
+
+_BASE = r"""
+gap ::= | " " | "\n" [ \t]{0,16}
+null ::= "null"
+boolean ::= "true" | "false"
+integer ::= "-"? ("0" | [1-9] [0-9]{0,17})
+number ::= integer ("." [0-9]{1,17})? ([eE] [+-]? [0-9]{1,3})?
+string ::= "\"" ([^"\\\x00-\x1f] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\""
+array ::= "[" gap (any ("," gap any)*)? gap "]"
+pair ::= string ":" gap any
+object ::= "{" gap (pair ("," gap pair)*)? gap "}"
+any ::= object | array | string | number | boolean | null
+"""
+_TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
+
+
+def grammar_for(schema: Any) -> str:
+    builder = _Builder(schema)
+    try:
+        root = builder.rule(schema, 0)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise InvalidInput(f"response_format has a schema that cannot be used: {error}") from None
+    return (
+        f"root ::= {root}\n" + "".join(f"r{n} ::= {body}\n" for n, body in enumerate(builder.bodies)) + _BASE
+    )
+
+
+def _literal(value: object) -> str:
+    return json.dumps(json.dumps(value, ensure_ascii=False), ensure_ascii=False)
+
+
+class _Builder:
+    def __init__(self, root: Any) -> None:
+        self.bodies: list[str] = []
+        self._root = root
+        self._names: dict[int, str] = {}
+
+    def rule(self, schema: Any, depth: int) -> str:
+        """The name is given before the body is built, so that a schema can refer to itself."""
+        if depth > NESTING or len(self.bodies) > RULES:
+            raise ValueError("it is too large")
+        schema = self._resolved(schema)
+        if not isinstance(schema, dict):
+            return "any"
+        if id(schema) not in self._names:
+            index = len(self.bodies)
+            self._names[id(schema)] = f"r{index}"
+            self.bodies.append("")
+            self.bodies[index] = self._body(schema, depth + 1)
+        return self._names[id(schema)]
+
+    def _resolved(self, schema: Any) -> Any:
+        for _ in range(NESTING):
+            if not isinstance(schema, dict) or "$ref" not in schema:
+                return schema
+            document, *path = schema["$ref"].split("/")
+            if document != "#":
+                raise ValueError("a $ref must start with #")
+            schema = self._root
+            for key in path:
+                schema = schema[key.replace("~1", "/").replace("~0", "~")]
+        raise ValueError("its references form a loop")
+
+    def _body(self, schema: dict[str, Any], depth: int) -> str:
+        if "const" in schema or "enum" in schema:
+            return " | ".join(map(_literal, schema.get("enum") or [schema["const"]]))
+        if len(schema.get("allOf", ())) > 1:
+            raise ValueError("allOf can have one member only")
+        if choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+            return " | ".join(self.rule(choice, depth) for choice in choices)
+        kinds = schema.get("type") or ("object" if "properties" in schema else _TYPES)
+        return " | ".join(
+            self._typed(kind, schema, depth) for kind in ([kinds] if isinstance(kinds, str) else kinds)
+        )
+
+    def _typed(self, kind: str, schema: dict[str, Any], depth: int) -> str:
+        if kind == "object" and schema.get("properties"):
+            return self._object(schema, depth)
+        if kind == "array" and "items" in schema:
+            item, least = self.rule(schema["items"], depth), min(int(schema.get("minItems", 0)), ITEM_COUNT)
+            most = int(schema.get("maxItems", ITEM_COUNT + 1))
+            items = (
+                f'({item} ("," gap {item}){{{max(least - 1, 0)},{"" if most > ITEM_COUNT else most - 1}}})'
+            )
+            return f'"[" gap {items}{"" if least else "?"} gap "]"' if most > 0 else '"[]"'
+        if kind not in _TYPES:
+            raise ValueError(f"{kind!r} is not a type")
+        return kind
+
+    def _object(self, schema: dict[str, Any], depth: int) -> str:
+        """Properties come in the schema's order. Any up to the first required one can be the first."""
+        required = schema.get("required", ())
+        pairs = [
+            (f'{_literal(name)} ":" gap {self.rule(value, depth)}', name in required)
+            for name, value in schema["properties"].items()
+        ]
+        later = [f'("," gap {pair}){"" if needed else "?"}' for pair, needed in pairs]
+        openings = []
+        for index, (pair, needed) in enumerate(pairs):
+            openings.append(" ".join([pair, *later[index + 1 :]]))
+            if needed:
+                return f'"{{" gap ({" | ".join(openings)}) gap "}}"'
+        return f'"{{" gap ({" | ".join(openings)})? gap "}}"'

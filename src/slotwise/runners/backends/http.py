@@ -1,0 +1,133 @@
+"""A runner that is reached over HTTP, on a TCP port or a unix socket."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+import aiohttp
+import orjson
+from yarl import URL
+
+from slotwise.errors import RunnerError
+from slotwise.runners.client import Features, RunnerClient, RunnerReply
+
+CONNECT_TIMEOUT_S = 30
+PROBE_TIMEOUT_S = 5
+STALE_CONNECTION_S = 1  # A connection that breaks later than this may have set the server to work.
+IDLE_CONNECTION_S = 3  # llama-server and uvicorn hang up on a connection that has been idle for 5 s.
+
+Diagnose = Callable[[Exception], Awaitable[RunnerError]]
+_LOST = (aiohttp.ClientError, OSError)
+
+
+class HttpClient(RunnerClient):
+    """`address` is a URL or `unix:PATH`. `diagnose` turns a broken connection into the error to raise.
+
+    llama-server hangs up after every stream, and on idle connections, without saying that it will. So each
+    request has a connection of its own unless `reuse` is set; then one that breaks at once gets a new one.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        diagnose: Diagnose,
+        headers: Mapping[str, str] | None = None,
+        *,
+        reuse: bool = False,
+    ) -> None:
+        self.features = Features()
+        self.diagnose = diagnose
+        socket_path = address.removeprefix("unix:") if address.startswith("unix:") else None
+        self._base = URL("http://localhost" if socket_path else address)
+        self._urls: dict[str, URL] = {}
+
+        def session(**pooling: Any) -> aiohttp.ClientSession:
+            return aiohttp.ClientSession(
+                connector=aiohttp.UnixConnector(socket_path, limit=0, **pooling)
+                if socket_path
+                else aiohttp.TCPConnector(limit=0, **pooling),
+                headers={
+                    "Content-Type": "application/json",
+                    "Accept-Encoding": "identity",
+                    **(headers or {}),
+                },
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
+                # A hosted API may lie behind a proxy. Looking for one costs a thread hop a request.
+                trust_env=self._base.scheme == "https",
+            )
+
+        self._session = session(force_close=True)
+        self._pooled = session(keepalive_timeout=IDLE_CONNECTION_S) if reuse else None
+
+    def post(self, path: str, body: bytes) -> "HttpReply":
+        return HttpReply(self, path, body)
+
+    async def probe(self, path: str) -> tuple[int, dict[str, Any]]:
+        """The status and JSON object of a GET, or status 0 where nothing answers."""
+        try:
+            timeout = aiohttp.ClientTimeout(total=PROBE_TIMEOUT_S)
+            async with self._session.get(self._url(path), timeout=timeout) as response:
+                body = await response.read()
+        except _LOST:
+            return 0, {}
+        try:
+            value = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            value = None
+        return response.status, value if isinstance(value, dict) else {}
+
+    async def close(self) -> None:
+        await self._session.close()
+        if self._pooled is not None:
+            await self._pooled.close()
+
+    async def send(self, path: str, body: bytes) -> aiohttp.ClientResponse:
+        if self._session.closed:
+            raise await self.diagnose(ConnectionError("it has been stopped"))
+        url, sent_at = self._url(path), time.monotonic()
+        try:
+            if self._pooled is not None:
+                try:
+                    return await self._pooled.post(url, data=body, allow_redirects=False)
+                except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+                    if time.monotonic() - sent_at > STALE_CONNECTION_S:
+                        raise
+            return await self._session.post(url, data=body, allow_redirects=False)
+        except _LOST as error:
+            raise await self.diagnose(error) from error
+
+    def _url(self, path: str) -> URL:
+        if (url := self._urls.get(path)) is None:
+            url = self._urls[path] = self._base.with_path(self._base.path.rstrip("/") + path, keep_query=True)
+        return url
+
+
+class HttpReply(RunnerReply):
+    def __init__(self, client: HttpClient, path: str, body: bytes) -> None:
+        self._client = client
+        self._request = path, body
+
+    async def __aenter__(self) -> "HttpReply":
+        self._response = await self._client.send(*self._request)
+        self.status = self._response.status
+        self.content_type = self._response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # Once the body's end has arrived, the connection is back in the pool and this does not touch it.
+        self._response.close()
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        content = self._response.content
+        try:
+            while chunk := await content.readany():
+                yield chunk
+        except _LOST as error:
+            raise await self._client.diagnose(error) from error
+
+    async def read(self) -> bytes:
+        try:
+            return await self._response.content.read()
+        except _LOST as error:
+            raise await self._client.diagnose(error) from error

@@ -1,0 +1,114 @@
+"""llama.cpp's server, which takes every option at launch."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from slotwise.errors import RunnerError
+from slotwise.limits import MIB
+from slotwise.runners.backends import install as installer
+from slotwise.runners.backends.base import Backend, free_port, help_text, poll
+from slotwise.runners.backends.http import HttpClient
+from slotwise.runners.client import Features
+from slotwise.runners.memory import MICRO_BATCH
+from slotwise.runners.models.weights import Weights
+from slotwise.runners.progress import OnProgress
+from slotwise.runners.settings import LoadOptions
+
+SOCKET_FOLDER_BYTES = 70  # A socket's whole path must stay under 108.
+ALL_LAYERS = 9999
+
+
+class LlamaServer(Backend):
+    program = "llama-server"
+    _folder: Path | None = None
+
+    @classmethod
+    async def provide(cls, *, install: bool, progress: OnProgress) -> Path:
+        return await installer.provide_llama_server(install=install, progress=progress)
+
+    async def prepare(self) -> None:
+        self._help = await help_text(self.launch, "--help")
+        if re.search(r"unix socket|\.sock", self._help, re.IGNORECASE):
+            # In a private folder there is no race for a port, and no other user gets past admission.
+            short = len(tempfile.gettempdir().encode()) <= SOCKET_FOLDER_BYTES
+            self._folder = Path(tempfile.mkdtemp(prefix="slotwise-", dir=None if short else "/tmp"))
+            self._listen = ["--host", str(self._folder / "runner.sock")]
+            self.instance.address = f"unix:{self._listen[1]}"
+        else:
+            self._listen = ["--host", "127.0.0.1", "--port", str(free_port())]
+            self.instance.address = f"http://127.0.0.1:{self._listen[3]}"
+        self.instance.client = self._client = HttpClient(self.instance.address, self.instance.diagnose)
+
+    async def load(
+        self, weights: Weights, options: LoadOptions, gpu_shares: Mapping[str, int]
+    ) -> LoadOptions:
+        flags = arguments(self.instance.model, weights, options, gpu_shares, self._help)
+        await self.launch.start([*flags, *options.extra_args, *self._listen], self.launch.env)
+
+        async def healthy() -> bool:
+            return (await self._client.probe("/health"))[0] == 200
+
+        await poll(healthy)
+        _, props = await self._client.probe("/props")
+        if (slots := props.get("total_slots", options.parallel)) < options.parallel:
+            raise RunnerError(f"opened {slots} of {options.parallel} slots: set parallel, not extra_args")
+        self._client.features = Features(
+            prefill="--no-prefill-assistant" in self._help
+            and "--no-prefill-assistant" not in options.extra_args,
+            llama_fields=True,
+            tokenize=True,
+            tools=True,
+            vision=bool(props.get("modalities", {}).get("vision", weights.projector)),
+            embeddings=bool(options.embeddings),
+            reranking=bool(options.reranking),
+        )
+        context = props.get("default_generation_settings", {}).get("n_ctx")
+        return msgspec.structs.replace(options, num_ctx=context or options.num_ctx)
+
+    async def close(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        await super().close()
+
+
+def arguments(
+    name: str, weights: Weights, options: LoadOptions, gpu_shares: Mapping[str, int], usage: str
+) -> list[str]:
+    """Left to itself, llama-server lets its slots overbook one KV cache and keeps 8 GiB of prompts."""
+    assert options.num_ctx is not None
+    valued: dict[str, object] = {
+        "-m": weights.path,
+        "--alias": name,
+        "-np": options.parallel,
+        "-c": options.parallel * options.num_ctx,
+        "-t": options.num_threads,
+        "-b": options.batch_size,
+        "-ub": options.batch_size if options.batch_size and options.batch_size < MICRO_BATCH else None,
+        "-ngl": ALL_LAYERS if options.gpu_layers == -1 else options.gpu_layers,
+        "--mmproj": weights.projector and weights.projector.path,
+    }
+    switches = [flag for flag in ("--jinja", "--no-webui") if flag in usage]
+    if "--cache-ram" in usage:
+        valued["--cache-ram"] = (options.prompt_cache or 0) // MIB
+    if len(gpu_shares) > 1:
+        valued["--tensor-split"] = ",".join(str(share // MIB) for share in gpu_shares.values())
+    flash_attention = options.flash_attention
+    if options.kv_cache_type != "f16":
+        valued["--cache-type-k"] = valued["--cache-type-v"] = options.kv_cache_type
+        flash_attention = flash_attention is not False
+    if flash_attention is not None and re.search(r"--flash-attn +[^\sa-z]", usage):
+        valued["--flash-attn"] = "on" if flash_attention else "off"
+    elif flash_attention:
+        switches.append("--flash-attn")
+    if options.embeddings or options.reranking:
+        switches.append("--reranking" if options.reranking else "--embeddings")
+        # An input cannot be cut across batches, so one batch must hold the longest.
+        valued["-b"] = valued["-ub"] = options.batch_size or options.num_ctx
+        if not options.reranking and not weights.embeds:
+            valued["--pooling"] = "mean"
+    return [str(word) for pair in valued.items() if pair[1] is not None for word in pair] + switches

@@ -1,0 +1,114 @@
+"""One runner: a process, the model it was started for, and the client that reaches it."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from slotwise.errors import RunnerError
+from slotwise.processes import Child, describe_exit
+from slotwise.runners.client import RunnerClient
+from slotwise.runners.settings import LoadOptions
+
+TAIL_BYTES = 16 * 1024
+TAIL_LINES = 20
+TAIL_LINE_CHARS = 300
+EXIT_NOTICE_S = 0.5
+
+
+class RunnerStatus(StrEnum):
+    STARTING = "starting"
+    LOADING = "loading"
+    READY = "ready"
+    BUSY = "busy"
+    ERROR = "error"
+    STOPPED = "stopped"
+
+
+_S = RunnerStatus
+TRANSITIONS: dict[RunnerStatus, set[RunnerStatus]] = {
+    _S.STARTING: {_S.LOADING, _S.ERROR, _S.STOPPED},
+    _S.LOADING: {_S.READY, _S.ERROR, _S.STOPPED},
+    _S.READY: {_S.BUSY, _S.ERROR, _S.STOPPED},
+    _S.BUSY: {_S.READY, _S.ERROR, _S.STOPPED},
+    _S.ERROR: set(),
+    _S.STOPPED: set(),
+}
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+@dataclass(kw_only=True, eq=False)
+class RunnerInstance:
+    id: str
+    model: str
+    model_path: Path
+    backend: str
+    address: str = ""
+    """`unix:PATH` or `http://127.0.0.1:PORT`."""
+    client: RunnerClient = field(init=False, repr=False)
+    status: RunnerStatus = RunnerStatus.STARTING
+    process: Child | None = field(default=None, repr=False)
+    """None until the backend has launched: llama-server does so in `load`."""
+    options: LoadOptions | None = None
+    error: str | None = None
+    started_at_ms: int = field(default_factory=now_ms)
+    last_used_at_ms: int = field(default_factory=now_ms)
+    _tail: bytearray = field(default_factory=bytearray, repr=False)
+
+    @property
+    def pid(self) -> int | None:
+        return self.process.pid if self.process else None
+
+    @property
+    def ended(self) -> bool:
+        return not TRANSITIONS[self.status]
+
+    def move(self, status: RunnerStatus) -> bool:
+        """Returns False, changing nothing, if the table has no such move: an end is final."""
+        if allowed := status in TRANSITIONS[self.status]:
+            self.status = status
+        return allowed
+
+    def record_output(self, chunk: bytes) -> None:
+        self._tail += chunk
+        del self._tail[:-TAIL_BYTES]
+
+    def log_tail(self) -> str:
+        lines = [line for line in self._tail.decode(errors="replace").splitlines() if line.strip()]
+        return "\n".join(line[-TAIL_LINE_CHARS:] for line in lines[-TAIL_LINES:])
+
+    async def diagnose(self, error: Exception) -> RunnerError:
+        """Explains a broken connection.
+
+        A dying runner's sockets close just before its exit can be seen. Waiting for the exit names the cause,
+        and keeps the caller's slot from passing to a request that would meet the same dead runner.
+        """
+        what = f"dropped the connection ({str(error) or type(error).__name__})"
+        if self.process is not None:
+            try:
+                what = describe_exit(await asyncio.wait_for(self.process.wait(), EXIT_NOTICE_S))
+            except TimeoutError:
+                if self.process.returncode is not None:
+                    what = describe_exit(self.process.returncode)
+        return RunnerError(f"the runner of {self.model} {what}", code="runner_lost")
+
+    def to_wire(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "pid": self.pid,
+            "status": self.status.value,
+            "model": self.model,
+            "model_path": str(self.model_path),
+            "backend": self.backend,
+            "address": self.address,
+            "parallel": self.options and self.options.parallel,
+            "num_ctx": self.options and self.options.num_ctx,
+            "started_at_ms": self.started_at_ms,
+            "last_used_at_ms": self.last_used_at_ms,
+            "error": self.error,
+        }

@@ -1,0 +1,250 @@
+"""Spawns, loads, lists and ends runners. It decides nothing: `ModelPool` does that for the server."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from slotwise.errors import Conflict, InvalidInput, RunnerError
+from slotwise.processes import Child, Stream, describe_exit, spawn
+from slotwise.runners.backends.base import Backend, Launch, find_executable, runner_environment
+from slotwise.runners.backends.llama_server import LlamaServer
+from slotwise.runners.backends.ollama import OllamaRunner
+from slotwise.runners.instance import RunnerInstance, RunnerStatus, now_ms
+from slotwise.runners.models.weights import Weights, open_weights
+from slotwise.runners.names import file_model_name
+from slotwise.runners.options import complete_options, parse_settings
+from slotwise.runners.progress import OnProgress, ignore_progress
+from slotwise.runners.settings import LoadOptions, LocalBackend, RunnerSettings
+from slotwise.runners.system import SystemInfo, read_system
+
+BACKENDS: dict[str, type[Backend]] = {"llama-server": LlamaServer, "ollama": OllamaRunner}
+
+Event = Literal["spawning", "launched", "loading", "loaded", "exit", "error", "killed", "output"]
+Listener = Callable[..., object]
+"""Called with the instance, and then `exit`'s return code, `error`'s error or `output`'s stream and bytes."""
+StrPath = str | os.PathLike[str]
+
+log = logging.getLogger("slotwise.runners")
+
+
+class RunnerManager:
+    """Takes a `RunnerSettings`, its fields as keywords, or both."""
+
+    def __init__(
+        self, settings: RunnerSettings | None = None, *, progress: OnProgress = ignore_progress, **fields: Any
+    ) -> None:
+        self.settings = parse_settings(settings or RunnerSettings(), fields)
+        self._progress = progress
+        self._runners: dict[str, Backend] = {}
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._listeners: dict[Event, list[Listener]] = defaultdict(list)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.kill_all()
+
+    def on(self, event: Event, listener: Listener) -> None:
+        if event not in get_args(Event):
+            raise InvalidInput(f"{event!r} is not an event: use one of {', '.join(get_args(Event))}")
+        self._listeners[event].append(listener)
+
+    def off(self, event: Event, listener: Listener) -> None:
+        self._listeners[event] = [other for other in self._listeners[event] if other != listener]
+
+    async def find_runner(
+        self,
+        backend: LocalBackend | None = None,
+        executable: str | None = None,
+        progress: OnProgress | None = None,
+    ) -> Path:
+        """The configured executable, else the one on `PATH`, else llama.cpp installed into the cache."""
+        backend = backend or self.settings.backend
+        if backend not in BACKENDS:
+            raise InvalidInput(f"{backend!r} is not a backend: use {' or '.join(BACKENDS)}")
+        configured = executable or (self.settings.executable if backend == self.settings.backend else None)
+        return await find_executable(
+            BACKENDS[backend],
+            configured,
+            install=self.settings.auto_install,
+            progress=progress or self._progress,
+        )
+
+    async def spawn(
+        self,
+        model_path: StrPath,
+        *,
+        ollama_engine: bool = False,
+        gpu_lib_paths: Sequence[StrPath] = (),
+        env: Mapping[str, str] | None = None,
+        backend: LocalBackend | None = None,
+        executable: str | None = None,
+        name: str | None = None,
+    ) -> RunnerInstance:
+        """A runner that is ready for `load`. `ollama_engine` implies the `ollama` backend."""
+        weights = await asyncio.to_thread(open_weights, Path(model_path).expanduser().absolute())
+        backend = backend or ("ollama" if ollama_engine else self.settings.backend)
+        program = await self.find_runner(backend, executable)
+        instance = RunnerInstance(
+            id=f"runner-{secrets.token_hex(4)}",
+            model=name or file_model_name(weights.path),
+            model_path=weights.path,
+            backend=backend,
+        )
+        libraries = [*map(Path, gpu_lib_paths), *self.settings.gpu_lib_paths]
+        launch = Launch(
+            executable=program,
+            env=runner_environment({**self.settings.env, **(env or {})}, libraries),
+            gpu_lib_paths=libraries,
+            ollama_engine=ollama_engine,
+            start=lambda arguments, environment: self._start(
+                instance, [str(program), *arguments], environment
+            ),
+        )
+        runner = self._runners[instance.id] = BACKENDS[backend](instance, launch)
+        self._emit("spawning", instance)
+        await self._step(runner, runner.prepare())
+        return instance
+
+    async def load(
+        self,
+        instance: RunnerInstance,
+        options: LoadOptions | None = None,
+        *,
+        gpu_shares: Mapping[str, int] | None = None,
+        **fields: Any,
+    ) -> None:
+        """Returns when the model answers. Takes a `LoadOptions`, its fields as keywords, or both.
+
+        `gpu_shares` splits the layers between the visible GPUs, by UUID. A failed load ends the runner.
+        """
+        options = parse_settings(options or LoadOptions(), fields)
+        weights = await asyncio.to_thread(open_weights, instance.model_path, options.mmproj)
+        instance.options = await asyncio.to_thread(complete_options, weights, options, self.settings)
+        if instance.id not in self._runners or not instance.move(RunnerStatus.LOADING):
+            raise Conflict(f"{instance.id} is {instance.status}: spawn another runner to load a model")
+        runner = self._runners[instance.id]
+        self._emit("loading", instance)
+        await self._step(runner, self._load(runner, weights, instance.options, gpu_shares or {}))
+        self._emit("loaded", instance)
+
+    def get(self, id: str) -> RunnerInstance | None:
+        return runner.instance if (runner := self._runners.get(id)) else None
+
+    def get_all(self) -> list[RunnerInstance]:
+        return [runner.instance for runner in self._runners.values()]
+
+    def find_by_model(self, model_path: StrPath) -> RunnerInstance | None:
+        """Takes any path to the file, or the model's name or alias."""
+        path = Path(model_path).expanduser().resolve()
+        for instance in self.get_all():
+            names = [instance.model, *(instance.options.alias_priorities() if instance.options else ())]
+            if not instance.ended and (instance.model_path.resolve() == path or model_path in names):
+                return instance
+        return None
+
+    def touch(self, id: str) -> None:
+        if instance := self.get(id):
+            instance.last_used_at_ms = now_ms()
+
+    async def kill(self, id: str, grace_s: float | None = None) -> None:
+        """Ends the runner's whole process tree. One that is already gone is no error."""
+        if runner := self._runners.get(id):
+            stopped = runner.instance.move(RunnerStatus.STOPPED)
+            await self._end(runner, self.settings.stop_grace if grace_s is None else grace_s)
+            if stopped:
+                self._emit("killed", runner.instance)
+
+    async def kill_all(self) -> None:
+        await asyncio.gather(*map(self.kill, list(self._runners)))
+
+    def get_system_info(self) -> SystemInfo:
+        return read_system()
+
+    def has_running_runners(self) -> bool:
+        return self.runner_count > 0
+
+    @property
+    def runner_count(self) -> int:
+        return sum(not instance.ended for instance in self.get_all())
+
+    def _emit(self, event: Event, instance: RunnerInstance, *details: object) -> None:
+        for listener in self._listeners[event]:
+            try:
+                listener(instance, *details)
+            except Exception:
+                log.exception("A listener for the %s event failed", event)
+
+    async def _load(
+        self, runner: Backend, weights: Weights, options: LoadOptions, shares: Mapping[str, int]
+    ) -> None:
+        runner.instance.options = await runner.load(weights, options, shares)
+        runner.instance.move(RunnerStatus.READY)
+
+    async def _start(self, instance: RunnerInstance, argv: list[str], env: Mapping[str, str]) -> None:
+        def on_output(stream: Stream, chunk: bytes) -> None:
+            instance.record_output(chunk)
+            self._emit("output", instance, stream, chunk)
+
+        instance.process = await spawn(argv, env=env, on_output=on_output)
+        watcher = self._watch(self._runners[instance.id], instance.process)
+        self._watchers[instance.id] = asyncio.create_task(watcher)
+        self._emit("launched", instance)
+
+    async def _step(self, runner: Backend, step: Awaitable[None]) -> None:
+        """Runs a step of starting up. If it does not succeed, for whatever reason, the runner ends."""
+        instance = runner.instance
+        runner.step = asyncio.ensure_future(step)
+        try:
+            await asyncio.wait([runner.step], timeout=self.settings.load_timeout)
+        except asyncio.CancelledError:
+            await self.kill(instance.id, grace_s=0)
+            raise
+        if not runner.step.done():
+            self._fail(instance, f"was not ready after {self.settings.load_timeout:g} s (load_timeout)")
+        elif not runner.step.cancelled() and (error := runner.step.exception()):
+            is_ours = isinstance(error, RunnerError)
+            self._fail(instance, str(error) if is_ours else f"could not be started: {error}")
+        if instance.ended:
+            await self._end(runner, grace_s=0)
+            raise RunnerError(
+                instance.error or f"the runner of {instance.model} was stopped", code="load_failed"
+            )
+
+    def _fail(self, instance: RunnerInstance, what: str) -> None:
+        if instance.move(RunnerStatus.ERROR):
+            tail = instance.log_tail()
+            instance.error = f"the runner of {instance.model} {what}" + (tail and f"\nIts log ends:\n{tail}")
+            self._emit("error", instance, RunnerError(instance.error))
+
+    async def _watch(self, runner: Backend, process: Child) -> None:
+        returncode = await process.wait()
+        when = " while loading" if runner.instance.status is RunnerStatus.LOADING else ""
+        self._fail(runner.instance, describe_exit(returncode) + when)
+        try:
+            self._emit("exit", runner.instance, returncode)
+            await self._forget(runner)
+        finally:
+            del self._watchers[runner.instance.id]
+
+    async def _end(self, runner: Backend, grace_s: float) -> None:
+        if runner.step is not None:
+            runner.step.cancel()
+        if runner.instance.process is None:
+            await self._forget(runner)
+            return
+        await runner.instance.process.stop(grace_s)
+        if watcher := self._watchers.get(runner.instance.id):
+            await asyncio.shield(watcher)
+
+    async def _forget(self, runner: Backend) -> None:
+        if runner.step is not None:
+            runner.step.cancel()
+        self._runners.pop(runner.instance.id, None)
+        await runner.close()

@@ -1,0 +1,1 @@
+"""Model files: reading, finding, downloading and converting them."""

@@ -1,0 +1,139 @@
+"""Repositories in the cache. A model is there once its manifest is, and that is written last.
+
+models/OWNER--NAME/QUANT.json     the manifest
+models/OWNER--NAME/VERSION/...    the files; VERSION follows their contents, so a resumed one never mixes two
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import shutil
+import threading
+from pathlib import Path
+
+import msgspec
+
+from slotwise import paths
+from slotwise.errors import InvalidInput, StorageError
+from slotwise.runners.files import locked, write_whole
+from slotwise.runners.models.choice import choose_gguf, choose_safetensors
+from slotwise.runners.models.hub import Hub, HubFile
+from slotwise.runners.models.weights import Weights, open_weights
+from slotwise.runners.names import Repository
+from slotwise.runners.progress import OnProgress, Progress, counter
+from slotwise.units import format_size
+
+
+class _Manifest(msgspec.Struct):
+    model: str
+    mmproj: str | None = None
+
+
+def cached(repository: Repository) -> Weights | None:
+    """Needs no network. A model whose files were deleted or damaged is simply not there."""
+    home = _home(repository)
+    try:
+        manifest = msgspec.json.decode(_manifest_path(repository).read_bytes(), type=_Manifest)
+        return open_weights(home / manifest.model, home / manifest.mmproj if manifest.mmproj else None)
+    except (OSError, msgspec.DecodeError, InvalidInput):
+        return None
+
+
+async def fetch(repository: Repository, progress: OnProgress, *, refresh: bool = False) -> Weights:
+    """From the cache, or else from the hub. `refresh` asks the hub for a newer version regardless."""
+    if not refresh and (weights := await asyncio.to_thread(cached, repository)):
+        return weights
+    home = _home(repository)
+    try:
+        async with Hub(repository.id) as hub:
+            files = await hub.list_files()
+            async with locked(
+                home / "lock", lambda: progress(Progress(f"Waiting for another pull of {repository.id}"))
+            ):
+                if gguf := choose_gguf(repository, files):
+                    weights = await _download(hub, *gguf, home, progress)
+                else:
+                    weights = await _convert(hub, *choose_safetensors(repository, files), home, progress)
+                projector = weights.projector and str(weights.projector.path.relative_to(home))
+                manifest = _Manifest(str(weights.path.relative_to(home)), projector)
+                await asyncio.to_thread(
+                    write_whole, _manifest_path(repository), msgspec.json.encode(manifest)
+                )
+                return weights
+    except OSError as error:
+        raise StorageError(f"cannot store {repository} in {home}: {error.strerror or error}") from error
+
+
+def _home(repository: Repository) -> Path:
+    return paths.cache_dir().absolute() / "models" / repository.id.lower().replace("/", "--")
+
+
+def _manifest_path(repository: Repository) -> Path:
+    return _home(repository) / f"{(repository.quant or 'default').lower()}.json"
+
+
+def _version(files: list[HubFile]) -> str:
+    return hashlib.sha256(msgspec.json.encode(files)).hexdigest()[:12]
+
+
+def _check_space(folder: Path, files: list[HubFile], extra_bytes: int = 0) -> None:
+    held_bytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    needed_bytes = sum(file.size_bytes for file in files) + extra_bytes - held_bytes
+    if needed_bytes > (free_bytes := shutil.disk_usage(folder.parent).free):
+        raise StorageError(
+            f"the model needs {format_size(needed_bytes)} in {folder.parent}, which has {format_size(free_bytes)} "
+            "free: make room, or set SLOTWISE_CACHE_DIR"
+        )
+
+
+async def _download(
+    hub: Hub, parts: list[HubFile], projector: HubFile | None, home: Path, progress: OnProgress
+) -> Weights:
+    files = [*parts, projector] if projector else parts
+    folder = home / _version(files)
+    _check_space(folder, files)
+    for file in files:
+        await hub.download(file, folder, progress)
+    try:
+        return await asyncio.to_thread(
+            open_weights, folder / parts[0].path, projector and folder / projector.path
+        )
+    except InvalidInput as error:
+        await asyncio.to_thread(shutil.rmtree, folder)
+        reason = error.message.replace(f"{folder}/", "")
+        raise InvalidInput(f"{hub.repository}: {reason}", code=error.code) from None
+
+
+async def _convert(
+    hub: Hub, descriptions: list[HubFile], shards: list[HubFile], home: Path, progress: OnProgress
+) -> Weights:
+    from slotwise.runners.models.convert import Conversion
+
+    folder = home / _version(descriptions + shards)
+    target, sources = folder / f"{hub.repository.partition('/')[2]}-Q8_0.gguf", folder / "safetensors"
+    with contextlib.suppress(InvalidInput):
+        return await asyncio.to_thread(open_weights, target)
+    total_bytes = sum(shard.size_bytes for shard in shards)
+    count = counter(progress, "Converting to Q8_0", total_bytes)
+    loop, cancelled = asyncio.get_running_loop(), threading.Event()
+
+    def report(share: float) -> None:
+        if cancelled.is_set():
+            raise asyncio.CancelledError
+        loop.call_soon_threadsafe(count, int(share * total_bytes))
+
+    try:
+        for file in descriptions:
+            await hub.download(file, sources, lambda _: None)
+        # This refuses an architecture or a tokenizer before gigabytes are fetched for it.
+        conversion = await asyncio.to_thread(Conversion, hub.repository, sources)
+        _check_space(folder, shards, extra_bytes=total_bytes * 34 // 64)
+        weights = [await hub.download(shard, sources, progress) for shard in shards]
+        await asyncio.to_thread(conversion.write, weights, target, report)
+    except InvalidInput:
+        await asyncio.to_thread(shutil.rmtree, folder)
+        raise
+    finally:
+        cancelled.set()
+    await asyncio.to_thread(shutil.rmtree, sources)
+    return await asyncio.to_thread(open_weights, target)

@@ -1,0 +1,160 @@
+"""A model on disk: its parts, its projector, and what its header says about it."""
+
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from slotwise.errors import InvalidInput
+from slotwise.runners.models.header import Header, Tensor, read_header
+from slotwise.runners.names import SPLIT_SUFFIX, file_model_name
+
+FOLDER_DEPTH = 3  # LM Studio keeps publisher/repository/file.gguf.
+QUANT = re.compile(
+    r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|bf16|fp?16|fp?32|mxfp4)(?![a-z0-9])", re.I
+)
+_RANK_POOLING = 4
+
+log = logging.getLogger("slotwise.runners")
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    parts: tuple[Header, ...]
+    projector: Header | None = None
+
+    @property
+    def path(self) -> Path:
+        return self.parts[0].path
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.parts[0].metadata
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.size_bytes for part in self.parts)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(tensor.elements for tensor in self.tensors)
+
+    @property
+    def quantization(self) -> str:
+        from gguf.constants import LlamaFileType
+
+        try:
+            return LlamaFileType(self.metadata["general.file_type"]).name.partition("_")[2]
+        except (KeyError, ValueError):
+            return "unknown"
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.metadata.get("tokenizer.chat_template")
+        return template if isinstance(template, str) else None
+
+    @property
+    def trained_context(self) -> int:
+        """In tokens, or 0 if the file does not say."""
+        return self.number("context_length")
+
+    @property
+    def embeds(self) -> bool:
+        return self.number("pooling_type") > 0
+
+    @property
+    def reranks(self) -> bool:
+        has_classifier = any(tensor.name.startswith("cls.") for tensor in self.tensors)
+        return self.number("pooling_type") == _RANK_POOLING or has_classifier
+
+    def number(self, key: str, default: int = 0) -> int:
+        """A size of the architecture. Where it differs by layer, the largest."""
+        return max(self.per_layer(key, 1, default))
+
+    def per_layer(self, key: str, layers: int, default: int = 0) -> list[int]:
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        if isinstance(value, list) and value and all(isinstance(item, int) and item >= 0 for item in value):
+            return value
+        return [value if isinstance(value, int) and value > 0 else default] * layers
+
+
+def open_weights(path: Path, mmproj: Path | None = None) -> Weights:
+    """`path` may be any part of a split model. Every part is checked."""
+    parts = tuple(read_header(part) for part in _parts_of(path))
+    if parts[0].metadata.get("general.architecture") == "clip":
+        raise InvalidInput(f"{path} is a projector: give it as the mmproj of its model", code="bad_model")
+    if parts[0].metadata.get("general.type") == "adapter":
+        raise InvalidInput(f"{path} is a LoRA adapter: give it in its model's extra_args", code="bad_model")
+    expected = parts[0].metadata.get("split.count")
+    if isinstance(expected, int) and expected > len(parts):
+        raise InvalidInput(
+            f"{path} is one of {expected} parts: keep them together, named NAME-00001-of-{expected:05}.gguf",
+            code="bad_model",
+        )
+    return Weights(parts, read_header(mmproj) if mmproj else None)
+
+
+def _parts_of(path: Path) -> list[Path]:
+    if (split := SPLIT_SUFFIX.search(path.name)) is None:
+        return [path]
+    numbers = range(1, max(int(split[2]), 1) + 1)
+    return [path.with_name(SPLIT_SUFFIX.sub(f"-{n:05}-of-{split[2]}", path.name)) for n in numbers]
+
+
+def is_projector(name: str) -> bool:
+    return "mmproj" in name.lower()
+
+
+def is_first_part(name: str) -> bool:
+    return (split := SPLIT_SUFFIX.search(name)) is None or int(split[1]) == 1
+
+
+def projector_beside(path: Path) -> Path | None:
+    """The projector named after this model, or the only model's if the folder holds nothing else."""
+    try:
+        neighbours = sorted(other for other in path.parent.iterdir() if other.suffix.lower() == ".gguf")
+    except OSError:
+        return None
+    projectors = [other for other in neighbours if is_projector(other.name)]
+    named = [projector for projector in projectors if _family(projector) == _family(path)]
+    alone = {_family(other) for other in neighbours if other not in projectors} == {_family(path)}
+    unnamed = [projector for projector in projectors if alone and _family(projector) in ("", "model")]
+    return next(iter(named + unnamed), None)
+
+
+def _family(path: Path) -> str:
+    return re.sub(r"mmproj|[^a-z0-9]", "", QUANT.sub("", file_model_name(path)).lower())
+
+
+def scan_folder(folder: Path) -> dict[str, Weights]:
+    """The models of a folder, by name. One bad file is logged and does not hide the rest."""
+    found: dict[str, Weights] = {}
+    problems = []
+    for depth in range(FOLDER_DEPTH):
+        for path in sorted(folder.glob("*/" * depth + "*.[gG][gG][uU][fF]")):
+            within = path.relative_to(folder)
+            hidden = any(part.startswith(".") for part in within.parts)
+            if hidden or is_projector(path.name) or not is_first_part(path.name):
+                continue
+            name = file_model_name(path)
+            try:
+                weights = open_weights(path, projector_beside(path))
+            except InvalidInput as error:
+                problems.append(error.message)
+            else:
+                found[str(within.with_name(name)) if name in found else name] = weights
+    if not found:
+        reason = f": {problems[0]}" if problems else ""
+        raise InvalidInput(f"the folder {folder} holds no usable GGUF file{reason}", code="bad_model")
+    for problem in problems:
+        log.warning("Skipped a model: %r", problem)
+    return found

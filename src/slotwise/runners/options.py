@@ -1,0 +1,55 @@
+"""Settings given as Python keywords, and the options that a model's header decides."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from slotwise.errors import InvalidInput
+from slotwise.runners.memory import describe_machine, fit
+from slotwise.runners.models.weights import Weights
+from slotwise.runners.settings import LoadOptions, ModelSettings, RunnerSettings
+from slotwise.runners.system import default_threads, read_system
+from slotwise.units import Bytes, Seconds, parse_duration, parse_size
+
+S = TypeVar("S", bound=msgspec.Struct)
+L = TypeVar("L", bound=LoadOptions)
+
+_PARSERS: dict[type, Any] = {Seconds: parse_duration, Bytes: parse_size, Path: Path}
+
+
+def parse_settings(base: S, fields: dict[str, Any]) -> S:
+    """`base` with `fields` changed. They are checked, and read as the configuration file's are."""
+    if not fields:
+        return base
+    if isinstance(fields.get("executable"), Path):
+        fields = fields | {"executable": str(fields["executable"])}
+    try:
+        return msgspec.convert(
+            asdict(base) | fields, type(base), dec_hook=lambda kind, raw: _PARSERS[kind](raw)
+        )
+    except msgspec.ValidationError as error:
+        raise InvalidInput(str(error).replace("`$.", "`")) from None
+
+
+def with_defaults(weights: Weights, options: L, runners: RunnerSettings) -> L:
+    reranking = weights.reranks if options.reranking is None else options.reranking
+    return replace(
+        options,
+        reranking=reranking,
+        embeddings=weights.embeds and not reranking if options.embeddings is None else options.embeddings,
+        num_threads=options.num_threads or runners.num_threads or default_threads(),
+        mmproj=weights.projector.path if weights.projector else None,
+    )
+
+
+def complete_options(weights: Weights, options: LoadOptions, runners: RunnerSettings) -> LoadOptions:
+    """For a runner outside any plan: memory decides its context, and the runner its own GPU layers."""
+    options = with_defaults(weights, options, runners)
+    if options.num_ctx is not None and options.prompt_cache is not None:
+        return options
+    fields = {name: getattr(options, name) for name in LoadOptions.__struct_fields__}
+    machine = describe_machine(read_system(), runners)
+    fitted, _ = fit(weights, ModelSettings(source=str(weights.path), **fields), machine)
+    return replace(options, num_ctx=fitted.num_ctx, prompt_cache=fitted.prompt_cache)

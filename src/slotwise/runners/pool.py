@@ -1,0 +1,263 @@
+"""The models of a server: each one a resource of the scheduler, with a runner whenever it needs one."""
+
+from __future__ import annotations
+
+import asyncio
+import builtins
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Collection, Coroutine, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from slotwise.errors import InvalidInput, NotFound, SlotwiseError, Unavailable
+from slotwise.runners.catalogue import Catalogue, Model, make_model
+from slotwise.runners.demand import Demand
+from slotwise.runners.instance import RunnerInstance, now_ms
+from slotwise.runners.manager import RunnerManager
+from slotwise.runners.memory import describe_machine
+from slotwise.runners.models import cache
+from slotwise.runners.plan import PLAIN, Placement, gpus_of
+from slotwise.runners.planner import Planner
+from slotwise.runners.progress import OnProgress, ignore_progress
+from slotwise.runners.records import read_records, record_pull, update_records
+from slotwise.runners.reservation import Reservation
+from slotwise.runners.residency import Phase, Residency
+from slotwise.runners.settings import ModelSettings, RunnerSettings
+from slotwise.runners.sources import gather_entries, is_from, require_repository
+from slotwise.runners.system import SystemInfo, read_system
+from slotwise.runners.upstreams import Upstreams
+
+if TYPE_CHECKING:
+    from slotwise.admission import AsyncScheduler
+
+log = logging.getLogger("slotwise.runners")
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    model: Model
+    instance: RunnerInstance
+    memory_bytes: int
+    """The estimate, on all devices together and without the prompt cache."""
+    gpu_bytes: int
+    devices: list[str]
+    expires_at_ms: int | None
+    """None while it is in use, pinned or kept for ever."""
+
+
+class ModelPool:
+    def __init__(
+        self, scheduler: AsyncScheduler, data_dir: Path, manager: RunnerManager | None = None
+    ) -> None:
+        self.manager = manager or RunnerManager()
+        self.planner = Planner(
+            preempt=lambda name: self._in_background(scheduler.preempt(name)),
+            vacated=lambda name: self._in_background(self._unregister(name)),
+        )
+        self._scheduler = scheduler
+        self._data_dir = data_dir
+        self._catalogue = Catalogue()
+        self._configured: Mapping[str, ModelSettings] = {}
+        self._reserved_names = frozenset[str]()
+        self._upstreams = Upstreams()
+        self._system: SystemInfo | None = None
+        self._configuring = asyncio.Lock()
+        self._tasks: set[asyncio.Task[object]] = set()
+
+    async def configure(
+        self,
+        runners: RunnerSettings,
+        models: Mapping[str, ModelSettings],
+        progress: OnProgress = ignore_progress,
+        *,
+        reserved_names: Collection[str] = (),
+    ) -> None:
+        """Fetches what is missing, then switches over. If it raises, the models are as they were.
+
+        An unchanged model keeps its runner. One that changed or went away first finishes its replies.
+        `reserved_names` are resources that are not models.
+        """
+        async with self._configuring:
+            await self._configure(runners, models, frozenset(reserved_names), progress)
+
+    def resolve(self, name: str) -> tuple[Model, str | None]:
+        """The model, and the priority that the alias carries, written as in `X-Slotwise-Priority`."""
+        return self._catalogue.resolve(name)
+
+    def list(self) -> builtins.list[Model]:
+        return list(self._catalogue.models.values())
+
+    def loaded(self) -> builtins.list[Loaded]:
+        """The models that have a runner, also while it loads."""
+        return [_loaded(r, r.instance) for r in self.planner.residencies.values() if r.instance is not None]
+
+    def demand(self, model: Model, rank: int, keep_alive: float | None = None) -> Demand:
+        """Enter it before queueing for the lease. Ranks: 0 batch, 1 plain, 2 verification, 3 interactive."""
+        if model.name not in self._catalogue.models:
+            raise NotFound(f"model {model.name!r} is no longer served", code="model_not_found")
+        if gate := self._upstreams.gates.get(model.name):
+            return Demand(gate, rank, keep_alive)
+        residency = self.planner.residencies[model.name]
+        if residency.phase is Phase.UNLOADED and residency.model.estimate is not None:
+            self.planner.check_room(model.name, residency.model.estimate.need)
+        return Demand(residency.gate, rank, keep_alive)
+
+    async def load(
+        self, name: str, keep_alive: float | None = None, rank: int = PLAIN
+    ) -> RunnerInstance | None:
+        """Returns when the model is ready. An `openai` model has no runner."""
+        model, _ = self.resolve(name)
+        with self.demand(model, rank, keep_alive) as demand:
+            async with demand.runner():
+                residency = self.planner.residencies.get(model.name)
+                return residency.instance if residency else None
+
+    async def unload(self, name: str, *, force: bool = False) -> None:
+        """Returns when the runner has finished its replies and ended. `force` breaks them off."""
+        residency = self.planner.residencies.get(name) or self.planner.residencies.get(
+            self.resolve(name)[0].name
+        )
+        if residency is not None:
+            residency.wanted_unasked = False
+            residency.dismiss()
+            if force:
+                residency.stop(self.manager.settings.stop_grace)
+            self.planner.review()
+            if residency.task is not None:
+                await asyncio.wait([residency.task])
+
+    async def pull(
+        self, source: str, progress: OnProgress = ignore_progress, *, refresh: bool = False
+    ) -> Model:
+        """Fetches a repository and serves it, now and after a restart."""
+        repository = require_repository(source)
+        await cache.fetch(repository, progress, refresh=refresh)
+        await self.manager.find_runner(progress=progress)
+        await record_pull(self._data_dir, str(repository))
+        async with self._configuring:
+            await self._configure(self.manager.settings, self._configured, self._reserved_names, progress)
+        for model in self.list():
+            if is_from(model.settings, repository):
+                return model
+        raise Unavailable(f"{repository} was pulled, but its name is taken: give it one in the configuration")
+
+    def reserve_gpu(
+        self, size_bytes: int | None = None
+    ) -> contextlib.AbstractAsyncContextManager[Reservation]:
+        """Waits for that much of one GPU, or a whole one, evicting models as a plain request would."""
+        return self.planner.reserve(size_bytes)
+
+    async def close(self) -> None:
+        self.planner.close()
+        for residency in self.planner.residencies.values():
+            residency.gate.fail(Unavailable("the server is stopping"))
+            residency.stop(self.manager.settings.stop_grace)
+        for task in self._tasks:
+            task.cancel()
+        running = [residency.task for residency in self.planner.residencies.values() if residency.task]
+        await asyncio.gather(*running, *self._tasks, return_exceptions=True)
+        await self.manager.kill_all()
+        await self._upstreams.close()
+
+    async def _configure(
+        self,
+        runners: RunnerSettings,
+        models: Mapping[str, ModelSettings],
+        reserved_names: frozenset[str],
+        progress: OnProgress,
+    ) -> None:
+        records = read_records(self._data_dir)
+        entries = await gather_entries(runners, models, records.pulled, progress)
+        if taken := reserved_names.intersection(entry.name for entry in entries):
+            raise InvalidInput(f"{min(taken)!r} names both a model and a [resources] table: rename one")
+        machine = await self._describe_machine(runners)
+        catalogue = Catalogue(
+            await asyncio.to_thread(lambda: [make_model(e, runners, machine) for e in entries])
+        )
+        finder = RunnerManager(runners, progress=progress)
+        for backend, executable in {
+            (m.settings.backend, m.settings.executable) for m in catalogue.models.values()
+        }:
+            if backend != "openai":
+                await finder.find_runner(backend, executable)
+
+        names = tuple(dict.fromkeys([*records.resources, *catalogue.models]))
+        if names != records.resources:
+            await update_records(self._data_dir, lambda stored: replace(stored, resources=names))
+        register = self._scheduler.register_resource
+        await asyncio.gather(
+            *(register(name, **model.resource()) for name, model in catalogue.models.items())
+        )
+        self.manager.settings, self._configured, self.planner.machine = runners, models, machine
+        self._reserved_names = reserved_names
+        self._switch_to(catalogue)
+        for name in set(names) - {*catalogue.models, *self.planner.residencies, *self._upstreams.gates}:
+            await self._delete_resource(name)
+
+    async def _describe_machine(self, runners: RunnerSettings) -> Placement:
+        # What is free on a GPU is ours to plan with only while nothing of ours is on it.
+        if self._system is None or not gpus_of(self.planner.used()):
+            self._system = await asyncio.to_thread(read_system)
+        return describe_machine(self._system, runners)
+
+    def _switch_to(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        local = {name: model for name, model in catalogue.models.items() if model.weights is not None}
+        self._upstreams.switch_to(
+            {name: model for name, model in catalogue.models.items() if name not in local}
+        )
+        residencies = self.planner.residencies
+        for name, residency in residencies.items():
+            residency.retired = name not in local
+        for name, model in local.items():
+            if name in residencies:
+                residencies[name].adopt(model)
+            else:
+                residencies[name] = Residency(model, self.manager, self.planner.changed)
+        self.planner.review()
+
+    async def _unregister(self, name: str) -> None:
+        async with self._configuring:
+            if name not in self._catalogue.models:
+                await self._delete_resource(name)
+
+    async def _delete_resource(self, name: str) -> None:
+        try:
+            with contextlib.suppress(NotFound):
+                if name not in self._reserved_names:
+                    await self._scheduler.delete_resource(name)
+        except SlotwiseError as error:
+            log.warning("The resource of the removed model %r stays for now: %s", name, error.message)
+        else:
+            await update_records(
+                self._data_dir, lambda r: replace(r, resources=tuple(n for n in r.resources if n != name))
+            )
+
+    def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+
+    def _finished(self, task: asyncio.Task[object]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("The scheduler did not take a change to a model: %s", error)
+
+
+def _loaded(residency: Residency, instance: RunnerInstance) -> Loaded:
+    model, left_s = residency.model, residency.expires_at_s - time.monotonic()
+    devices = gpus_of(residency.placement)
+    return Loaded(
+        model,
+        instance,
+        memory_bytes=model.settings.memory or (model.estimate.loaded_bytes if model.estimate else 0),
+        gpu_bytes=sum(residency.placement[device] for device in devices),
+        devices=devices,
+        expires_at_ms=now_ms() + int(left_s * 1000) if math.isfinite(left_s) else None,
+    )

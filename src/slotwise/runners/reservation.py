@@ -1,0 +1,37 @@
+"""Memory set aside for something that is not a runner: a GPU op, or `slotwise hold --gpu`."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from slotwise.runners.plan import RAM, Need, Placement, Want, gpus_of
+
+
+@dataclass(frozen=True, slots=True)
+class Reservation:
+    devices: list[str]
+    """GPU UUIDs. Empty on a machine without GPUs, where the memory is set aside in RAM."""
+    size_bytes: int
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Makes a process see these devices and no others."""
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self.devices)}
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """A reservation as the plan sees it, while it waits and once it is granted."""
+
+    want: Want
+    placement: Placement | None = None
+    granted: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def reservation(self) -> Reservation:
+        assert self.placement is not None
+        return Reservation(gpus_of(self.placement), sum(self.placement.values()))
+
+
+def reservation_need(size_bytes: int | None, machine: Placement) -> Need:
+    if not gpus_of(machine):
+        return Need(ram_bytes=size_bytes or machine[RAM], runners=0)
+    return Need(gpu_bytes=size_bytes or 0, whole_gpu=not size_bytes, splittable=False, runners=0)

@@ -1,0 +1,218 @@
+"""The life of one model's runner: loaded when the plan says so, and ended when idle, evicted or outdated.
+
+| Phase | The gate | Next |
+|---|---|---|
+| UNLOADED | closed | LOADING, once it is wanted, placed and past its back-off |
+| LOADING | closed | SERVING; STOPPING if evicted; UNLOADED if it fails, which fails its demands |
+| SERVING | open, or closed while it drains | STOPPING when drained or idle; UNLOADED if the runner dies |
+| STOPPING | closed | UNLOADED |
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from enum import Enum, auto
+
+from slotwise.errors import RunnerError, SlotwiseError
+from slotwise.runners.catalogue import Model
+from slotwise.runners.demand import Gate
+from slotwise.runners.instance import RunnerInstance, RunnerStatus, now_ms
+from slotwise.runners.manager import RunnerManager
+from slotwise.runners.plan import PLAIN, SPARE, Placement, Resident, Want, gpus_of
+
+FIRST_BACKOFF_S = 0.25
+LONGEST_BACKOFF_S = 15.0
+STABLE_S = 60.0  # A runner that lived this long starts its back-off afresh.
+MIN_RESIDENCY_S = 2.0
+RESIDENCY_PER_LOAD = 4  # So that loading takes at most a fifth of the time when models take turns.
+LONGEST_RESIDENCY_S = 60.0
+
+log = logging.getLogger("slotwise.runners")
+
+
+class Phase(Enum):
+    UNLOADED = auto()
+    LOADING = auto()
+    SERVING = auto()
+    STOPPING = auto()
+
+
+class Residency:
+    def __init__(self, model: Model, manager: RunnerManager, changed: Callable[["Residency"], None]) -> None:
+        self.model = model
+        self.gate = Gate(self._on_gate)
+        self.phase = Phase.UNLOADED
+        self.instance: RunnerInstance | None = None
+        self.placement: Placement = {}
+        self.wanted_unasked = model.settings.pinned
+        """Load it with no request waiting: it is pinned, or its runner died."""
+        self.retired = False
+        self.evicting = False
+        self.task: asyncio.Task[None] | None = None
+        self._manager = manager
+        self._changed = changed
+        self._dismissed = False
+        self._stop: asyncio.Future[float] | None = None
+        self._protected_until_s = math.inf
+        self._unloaded_at_s = self._retry_at_s = 0.0
+        self._backoff_s = FIRST_BACKOFF_S
+
+    @property
+    def expires_at_s(self) -> float:
+        """When `keep_alive` runs out, on the monotonic clock."""
+        asked = self.gate.keep_alive_s
+        keep_alive_s = (self.model.settings.keep_alive or 0) if asked is None else asked
+        if self.gate.demands or (not self.retired and (keep_alive_s < 0 or self.model.settings.pinned)):
+            return math.inf
+        return self.gate.idle_since_s + (0 if self.retired else keep_alive_s)
+
+    def review_at_s(self, now_s: float) -> float:
+        if self.phase is Phase.SERVING:
+            return math.inf if self.gate.users else self.expires_at_s
+        return self._retry_at_s if self._retry_at_s > now_s else math.inf
+
+    def as_want(self, now_s: float) -> Want | None:
+        if self.phase is not Phase.UNLOADED or now_s < self._retry_at_s or self.model.estimate is None:
+            return None
+        name, need = self.model.name, self.model.estimate.need
+        if first := self.gate.first():
+            # Having had its turn, a model goes to the back of its rank however old its requests are.
+            return Want(name, need, first.rank, max(first.since_s, self._unloaded_at_s))
+        if self.wanted_unasked and now_s < self.expires_at_s:
+            return Want(name, need, PLAIN if self.model.settings.pinned else SPARE, self._unloaded_at_s)
+        return None
+
+    def as_resident(self) -> Resident | None:
+        if self.phase is Phase.UNLOADED:
+            return None
+        first = self.gate.first()
+        return Resident(
+            self.model.name,
+            self.placement,
+            rank=first.rank if first else self.gate.last_rank,
+            idle_since_s=None if first else self.gate.idle_since_s,
+            protected_until_s=self._protected_until_s,
+            fixed=self.model.settings.pinned and not self.retired,
+            draining=self.evicting,
+            leaving=self.phase is Phase.STOPPING or self._dismissed,
+        )
+
+    def start(self, placement: Placement, *, machine_has_gpus: bool) -> None:
+        self.phase, self.placement = Phase.LOADING, placement
+        self._protected_until_s = math.inf
+        self._stop = asyncio.get_running_loop().create_future()
+        self.task = asyncio.create_task(self._run(self._stop, machine_has_gpus))
+
+    def adopt(self, model: Model) -> None:
+        """Takes the model as the configuration now has it."""
+        if model.launch_key != self.model.launch_key:
+            self.dismiss()
+            self._retry_at_s, self._backoff_s = 0, FIRST_BACKOFF_S
+        self.model = model
+        self.wanted_unasked |= model.settings.pinned
+
+    def dismiss(self) -> None:
+        """The present runner ends once its replies have, whatever the plan says."""
+        self._dismissed = self.phase is not Phase.UNLOADED
+
+    def settle(self, now_s: float, *, evicting: bool, urgent: bool) -> None:
+        """Opens or closes the gate, and ends a runner that has no reason to stay."""
+        self.evicting = evicting
+        if self.phase in (Phase.UNLOADED, Phase.STOPPING):
+            return
+        leaving = evicting or self._dismissed
+        if self.phase is Phase.SERVING and self.instance is not None and not leaving:
+            self.gate.open(self.instance.client)
+        else:
+            self.gate.close()
+        if not self.gate.users and (leaving or (self.phase is Phase.SERVING and now_s >= self.expires_at_s)):
+            self.stop(0 if urgent else self._manager.settings.stop_grace)
+
+    def stop(self, grace_s: float) -> None:
+        if self._stop is not None and not self._stop.done():
+            self.phase = Phase.STOPPING
+            self.gate.close()
+            self._stop.set_result(grace_s)
+
+    def _on_gate(self) -> None:
+        if self.instance is not None and self.phase is Phase.SERVING:
+            self.instance.move(RunnerStatus.BUSY if self.gate.users else RunnerStatus.READY)
+            self.instance.last_used_at_ms = now_ms()
+        self._changed(self)
+
+    async def _run(self, stop: asyncio.Future[float], machine_has_gpus: bool) -> None:
+        began_s = time.monotonic()
+        serving = asyncio.create_task(self._serve(self.model, began_s, machine_has_gpus))
+        try:
+            await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
+            if stop.done():
+                serving.cancel()
+                await asyncio.gather(serving, return_exceptions=True)
+                if self.instance is not None:
+                    await self._manager.kill(self.instance.id, stop.result())
+                self.wanted_unasked &= self.model.settings.pinned
+                self._backoff_s = FIRST_BACKOFF_S
+            else:
+                self._back_off(serving.exception(), lived_s=time.monotonic() - began_s)
+        finally:
+            self.gate.close()
+            self.phase, self.instance, self.placement, self._stop = Phase.UNLOADED, None, {}, None
+            self._dismissed = self.evicting = False
+            self._unloaded_at_s = time.monotonic()
+            self._changed(self)
+
+    async def _serve(self, model: Model, began_s: float, machine_has_gpus: bool) -> None:
+        """Returns when the runner has died. Raises if it never served."""
+        assert model.weights is not None and model.settings.backend != "openai"
+        settings = model.settings
+        shares = {gpu: self.placement[gpu] for gpu in gpus_of(self.placement)}
+        visible = {"CUDA_VISIBLE_DEVICES": ",".join(shares)} if machine_has_gpus else {}
+        self.instance = instance = await self._manager.spawn(
+            model.weights.path,
+            name=model.name,
+            backend=settings.backend,
+            executable=settings.executable,
+            ollama_engine=settings.ollama_engine,
+            gpu_lib_paths=settings.gpu_lib_paths,
+            env=settings.env | visible,
+        )
+        try:
+            await self._manager.load(instance, settings, gpu_shares=shares)
+        except SlotwiseError:
+            await self._manager.kill(instance.id)
+            raise
+        assert instance.process is not None
+        now_s = time.monotonic()
+        log.info("Loaded %s in %.1f s (%s, pid %d)", model.name, now_s - began_s, instance.id, instance.pid)
+        if self.phase is Phase.LOADING:
+            self.phase, self.wanted_unasked = Phase.SERVING, False
+            self._protected_until_s = now_s + self._residency_s(load_s=now_s - began_s)
+            if not self._dismissed:
+                self.gate.open(instance.client)
+            self._on_gate()
+        await instance.process.wait()
+        self.gate.close()
+        self.phase, self.wanted_unasked = Phase.STOPPING, True
+
+    def _residency_s(self, load_s: float) -> float:
+        if (configured := self._manager.settings.min_residency) is not None:
+            return configured
+        return min(max(MIN_RESIDENCY_S, RESIDENCY_PER_LOAD * load_s), LONGEST_RESIDENCY_S)
+
+    def _back_off(self, error: BaseException | None, lived_s: float) -> None:
+        if error is None:
+            reason = (self.instance and self.instance.error) or f"the runner of {self.model.name} ended"
+            if lived_s >= STABLE_S:
+                self._backoff_s = FIRST_BACKOFF_S
+        else:
+            if not isinstance(error, SlotwiseError):
+                log.error("Loading %s failed", self.model.name, exc_info=error)
+            reason = str(error)
+            self.gate.fail(RunnerError(reason, code="load_failed"))
+            self.wanted_unasked = self.model.settings.pinned
+        # The first line only: the rest is the runner's log, which may hold prompts.
+        log.warning("%s", reason.partition("\n")[0])
+        self._retry_at_s = time.monotonic() + self._backoff_s
+        self._backoff_s = min(2 * self._backoff_s, LONGEST_BACKOFF_S)
