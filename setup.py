@@ -1,14 +1,22 @@
-"""Builds every Cython module. A module names the C files it needs in a `# distutils: sources` line."""
+"""Builds `csrc/` into a static library, and every Cython module against it."""
 
 import os
+from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-extensions = cythonize(
-    Extension("*", ["src/**/*.pyx"], include_dirs=["csrc"], extra_compile_args=["-O2", "-g0"]),
-    build_dir="build/cython",
-    include_path=["src"],
-    compiler_directives={"language_level": 3},
+FLAGS = ["-O2", "-g0", "-fvisibility=hidden"]
+sources = sorted(str(path) for path in Path("csrc").glob("*.c"))
+headers = sorted(str(path) for path in Path("csrc").glob("*.h"))
+
+modules = Extension(
+    "*", ["src/**/*.pyx"], include_dirs=["csrc"], extra_compile_args=FLAGS, depends=sources + headers
 )
-setup(ext_modules=extensions, options={"build_ext": {"parallel": os.cpu_count()}})
+setup(
+    libraries=[("slotwise", {"sources": sources, "cflags": FLAGS, "obj_deps": {"": headers}})],
+    ext_modules=cythonize(
+        modules, build_dir="build/cython", include_path=["src"], compiler_directives={"language_level": 3}
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)

@@ -56,9 +56,9 @@ class Environment:
         return self._env
 
     @contextmanager
-    def read(self, *, buffers: bool = False) -> Iterator[Any]:
+    def read(self, *, buffers: bool = False, table: str | None = None) -> Iterator[Any]:
         env = self.env
-        with self._storage_errors("read"), env.begin(buffers=buffers) as txn:
+        with self._storage_errors("read"), env.begin(self.tables.get(table or ""), buffers=buffers) as txn:
             yield txn
 
     @contextmanager

@@ -1,0 +1,187 @@
+"""The admission calls, for threads. `Scheduler` and `Client` differ only in how a command travels."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Self, Unpack
+
+from msgspec import convert
+
+from slotwise.admission.bodies import Bodies, Body, find_resource, nest_urgency, policy_body
+from slotwise.admission.holding import HeldLease
+from slotwise.admission.types import (
+    Admitted,
+    Explanation,
+    FinalState,
+    ModelRef,
+    Outcome,
+    Policy,
+    RecoveryReport,
+    RequestOptions,
+    Resource,
+    ResourceOptions,
+    Status,
+    Urgency,
+    Usage,
+)
+
+# An event cannot be waited for together with anything else, so its thread looks up this often to end itself.
+_SIGNAL_THREAD_LINGER_S = 0.5
+
+
+class Admission(ABC):
+    _bodies: Bodies
+
+    @abstractmethod
+    def _call(self, op: str, body: Body, timeout_s: float | None = None) -> Body:
+        """Runs one command. `timeout_s` bounds the wait for an answer, beyond the command's own `wait_ms`."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def owner_id(self) -> str:
+        return self._bodies.owner_id
+
+    def register_resource(self, resource: str | Resource, **settings: Unpack[ResourceOptions]) -> Resource:
+        """Creates a resource or replaces its settings, for every process. Its queue and leases stay."""
+        return convert(self._call("put_resource", self._bodies.resource(resource, settings)), Resource)
+
+    def delete_resource(self, resource_id: str) -> None:
+        """Raises `Conflict` while anything is queued or running on it."""
+        self._call("delete_resource", {"resource_id": resource_id})
+
+    def list_resources(self) -> list[Resource]:
+        return convert(self._call("list_resources", {})["resources"], list[Resource])
+
+    def resource_for(self, model: ModelRef) -> Resource | None:
+        """The resource whose `backend` and `model` are this `provider` and `id`."""
+        return find_resource(self.list_resources(), model)
+
+    def set_policy(self, policy: Policy | Mapping[str, int], *, replace: bool = False) -> None:
+        """Changes the ledger's default policy. With `replace`, what is not named goes back to its default."""
+        self._call("set_policy", policy_body(policy, replace))
+
+    def enqueue(self, resource: str | Resource | None = None, **request: Unpack[RequestOptions]) -> Outcome:
+        """Never waits: `admitted`, `queued` or, for a known id, `terminal`. It stays queued across restarts."""
+        return convert(self._call("enqueue", self._bodies.request(resource, request)), Outcome)
+
+    def acquire(
+        self,
+        resource: str | Resource | None = None,
+        *,
+        signal: threading.Event | None = None,
+        **request: Unpack[RequestOptions],
+    ) -> Outcome:
+        """Waits: `admitted`, `cancelled`, `queue_timeout` or `terminal`. Setting `signal` cancels."""
+        return convert(self._acquire(self._bodies.request(resource, request), signal), Outcome)
+
+    def lease(
+        self,
+        resource: str | Resource | None = None,
+        *,
+        signal: threading.Event | None = None,
+        **request: Unpack[RequestOptions],
+    ) -> HeldLease:
+        """A context manager that waits for a slot, renews it in the background and releases it on any exit."""
+        body = self._bodies.self_renewed(resource, request)
+        return HeldLease(self._bodies, body, self._call, lambda body: self._acquire(body, signal))
+
+    def _acquire(self, body: Body, signal: threading.Event | None) -> Body:
+        if signal is None:
+            return self._call("acquire", body)
+        about = self._bodies.withdrawal(body)
+        aborted = {"status": "cancelled", "inference_request_id": body["inference_request_id"], "reason": "aborted"}
+        if signal.is_set():
+            return aborted
+        finished, deciding = threading.Event(), threading.Lock()
+
+        def cancel_on_signal() -> None:
+            while not finished.is_set():
+                if signal.wait(_SIGNAL_THREAD_LINGER_S):
+                    with deciding:
+                        if not finished.is_set():
+                            self._call("cancel", about)
+                    finished.wait(0.01)  # The request may not have arrived yet.
+
+        threading.Thread(target=cancel_on_signal, name="slotwise-signal", daemon=True).start()
+        try:
+            reply = self._call("acquire", body)
+        finally:
+            with deciding:
+                finished.set()
+        if not signal.is_set():
+            return reply
+        self._call("cancel", about)
+        return aborted
+
+    def admission_status(
+        self, inference_request_id: str, *, owner_id: str | None = None, wait_ms: int = 0
+    ) -> Outcome:
+        """`admitted`, `queued`, `terminal` or `unknown`, waiting up to `wait_ms` while it is queued."""
+        body = self._bodies.about(inference_request_id, owner_id, wait_ms=wait_ms)
+        return convert(self._call("get", body), Outcome)
+
+    def renew(self, admitted: Admitted, *, now: int | None = None) -> Outcome:
+        """`renewed` or `not_found`. `now` judges and extends the lease as of a later time."""
+        return convert(self._call("renew", self._bodies.of_lease(admitted, now_ms=self._bodies.at(now))), Outcome)
+
+    def release(
+        self,
+        admitted: Admitted,
+        state: FinalState = "COMPLETED",
+        *,
+        usage: Usage | Mapping[str, int] | None = None,
+        error_message: str | None = None,
+    ) -> Outcome:
+        """`released` or `not_found`. The slot goes on in the same commit."""
+        return convert(self._call("release", self._bodies.release(admitted, state, usage, error_message)), Outcome)
+
+    def requeue(self, admitted: Admitted) -> Outcome:
+        """Gives up the slot and keeps the request's age: `queued`, `admitted` again, or `not_found`."""
+        return convert(self._call("requeue", self._bodies.of_lease(admitted)), Outcome)
+
+    def cancel(self, inference_request_id: str, *, owner_id: str | None = None) -> Outcome:
+        """`cancelled`, `not_found`, or `running` if it holds a slot for another owner."""
+        return convert(self._call("cancel", self._bodies.about(inference_request_id, owner_id)), Outcome)
+
+    def reprioritize(self, inference_request_id: str, **urgency: Unpack[Urgency]) -> Outcome:
+        """`queued`, `running` or `not_found`. The request keeps its age."""
+        body = nest_urgency(self._bodies.about(inference_request_id, None, **urgency))
+        return convert(self._call("reprioritize", body), Outcome)
+
+    def check(self, resource_id: str, fencing_token: int) -> Outcome:
+        """`active` or `stale`, for guarding something outside Slotwise."""
+        return convert(self._call("check", {"resource_id": resource_id, "fencing_token": fencing_token}), Outcome)
+
+    def verify_lease(self, resource_id: str, lease_id: str, *, owner_id: str | None = None) -> Admitted | None:
+        """The admission that this lease id belongs to, while it is active."""
+        body = {"resource_id": resource_id, "lease_id": lease_id, "owner_id": owner_id}
+        return convert(self._call("verify", body), Outcome).admitted
+
+    def batch(self, commands: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Runs commands as the wire has them, in order and in one commit. A bad one fails alone."""
+        results: list[Body] = self._call("batch", self._bodies.batch(commands))["results"]
+        return results
+
+    def preempt(self, resource_id: str) -> int:
+        """Asks every preemptible holder to yield, and returns how many were asked."""
+        return int(self._call("preempt", {"resource_id": resource_id})["asked"])
+
+    def recover(self, *, now: int | None = None) -> RecoveryReport:
+        """Interrupts the leases that have expired, or will have by `now`. Expiry does not depend on it."""
+        body = {"owner_id": self.owner_id, "now_ms": self._bodies.at(now)}
+        return convert(self._call("recover", body), RecoveryReport)
+
+    def status(self, *, limit: int | None = None) -> Status:
+        """`limit` is how many waiters of each resource are listed: 100 unless given."""
+        return convert(self._call("status", {"limit": limit}), Status)
+
+    def explain(self, inference_request_id: str) -> Explanation:
+        return convert(self._call("explain", {"inference_request_id": inference_request_id}), Explanation)

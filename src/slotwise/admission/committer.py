@@ -1,0 +1,189 @@
+"""Group commit: whoever gets the next turn at the ledger decides every call that is pending."""
+
+import contextlib
+import math
+import os
+import select
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from slotwise.core.call import Call
+from slotwise.errors import SlotwiseError, Unavailable
+from slotwise.ledger.ledger import Behind, Ledger
+
+RETRY_S = 1.0
+# A timer runs on while the clock steps or the machine sleeps, so a distant one is checked now and then.
+LONGEST_TIMER_S = 30.0
+CLOSE_PATIENCE_S = 5.0
+
+_live: "weakref.WeakSet[Committer]" = weakref.WeakSet()
+
+
+class Committer:
+    """Callers may take turns themselves. Its thread takes those that they cannot wait for, and those that
+    no call asks for: when another scheduler rings, a peer dies or a deadline passes.
+
+    `deliver` gets the calls that have been answered, on whichever thread had the turn.
+    """
+
+    def __init__(self, ledger: Ledger, deliver: Callable[[list[Call]], None]) -> None:
+        self.ledger = ledger
+        self.pending: deque[Call] = deque()
+        self.inherited = False
+        """True in a forked child, which needs a committer of its own."""
+        self._deliver = deliver
+        self._refusal: SlotwiseError | None = None
+        self._closing = self._is_open = False
+        self._alarm_ms: int | None = None
+        self._wake_at = math.inf
+        self._nudges = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
+        self._epoll = select.epoll()
+        # The thread keeps the first turn until the ledger is open.
+        self._turn = threading.Lock()
+        self._turn.acquire()
+        self._thread = threading.Thread(target=self._serve, name="slotwise-ledger", daemon=True)
+        _live.add(self)
+        self._thread.start()
+
+    def flush(self, *, due: bool = False) -> None:
+        """Returns once every call that was pending is answered or parked."""
+        with self._turn:
+            if self._refusal is not None:
+                self._refuse(self._take_pending())
+            elif self.pending or due:
+                self.ledger.directory.lock()
+                self._take_turn()
+
+    def flush_without_waiting(self) -> None:
+        """Flushes here if that needs neither another writer nor the disk, and otherwise on the thread."""
+        if self._turn.acquire(False):
+            try:
+                if self._refusal is not None:
+                    return self._refuse(self._take_pending())
+                if self.ledger.durability == "process" and self.ledger.directory.lock(wait=False):
+                    return self._take_turn(quick=True)
+            finally:
+                self._turn.release()
+        return self.nudge()
+
+    def nudge(self) -> None:
+        """Has the thread flush."""
+        os.eventfd_write(self._nudges.fileno(), 1)
+
+    def _take_pending(self) -> list[Call]:
+        pending = self.pending
+        return [pending.popleft() for _ in range(len(pending))]
+
+    def _take_turn(self, *, quick: bool = False, leaving: bool = False) -> None:
+        """Entered with the write lock, which it gives back before it does anything slow."""
+        calls: list[Call] = []
+        try:
+            try:
+                calls = self._take_pending()
+                answered = self.ledger.run(calls, quick=quick, leaving=leaving)
+            finally:
+                self.ledger.directory.unlock()
+        except Behind:
+            self.pending.extendleft(reversed(calls))
+            self.nudge()
+        except BaseException as cause:
+            self._deliver(self.ledger.recover(calls, cause))
+            self._set_timer(None, RETRY_S)
+            if not isinstance(cause, Exception):
+                raise
+        else:
+            self._deliver(answered)
+            machine = self.ledger.machine
+            if (alarm_ms := machine.alarm_ms) is not None and alarm_ms != self._alarm_ms:
+                self._set_timer(alarm_ms, (alarm_ms - machine.now_ms) / 1000)
+
+    def _set_timer(self, alarm_ms: int | None, delay_s: float) -> None:
+        wake_at = time.monotonic() + min(delay_s, LONGEST_TIMER_S)
+        sooner = wake_at < self._wake_at
+        self._alarm_ms, self._wake_at = alarm_ms, wake_at
+        if sooner and threading.current_thread() is not self._thread:
+            self.nudge()
+
+    def _refuse(self, calls: list[Call]) -> None:
+        for call in calls:
+            call.result = self._refusal
+        self._deliver(calls)
+
+    def _serve(self) -> None:
+        try:
+            self.ledger.open()
+            self._is_open = True
+        except Exception as cause:
+            self._refusal = cause if isinstance(cause, SlotwiseError) else SlotwiseError(repr(cause))
+        finally:
+            self._turn.release()
+        self._epoll.register(self._nudges, select.EPOLLIN)
+        if self._is_open:
+            self._epoll.register(self.ledger.doorbell, select.EPOLLIN)
+            self._epoll.register(self.ledger.lookout, select.EPOLLIN)
+        due = True
+        while not self._closing:
+            self.flush(due=due)
+            due = self._wait()
+        self._shut_down()
+
+    def _wait(self) -> bool:
+        """Sleeps until there is something to do. True if a round is due even with no call pending."""
+        due = False
+        for fd, _ in self._epoll.poll(None if self._wake_at == math.inf else self._time_left_s()):
+            if fd == self._nudges.fileno():
+                self._nudges.read(8)
+            else:
+                due = True
+                self.ledger.doorbell.drain()
+        if self._time_left_s() == 0:
+            with self._turn:
+                self._alarm_ms, self._wake_at, due = None, math.inf, True
+        return due
+
+    def _time_left_s(self) -> float:
+        return max(0.0, self._wake_at - time.monotonic())
+
+    def _shut_down(self) -> None:
+        self.flush()
+        with self._turn:
+            self._refusal = Unavailable("the scheduler is closed", code="closed")
+            if self._is_open:
+                self._refuse(self.ledger.machine.take_parked() + self._take_pending())
+                if self.ledger.machine.joined:
+                    self.ledger.directory.lock()
+                    self._take_turn(leaving=True)
+                self._is_open = False
+                self.ledger.close()
+            self._epoll.close()
+        self.flush()
+
+    def close(self) -> None:
+        """Commits what is pending, and ends the waits. If a paused writer holds that up, it goes on later."""
+        if not self.inherited:
+            self._closing = True
+            self.nudge()
+            self._thread.join(CLOSE_PATIENCE_S)
+
+    def __del__(self) -> None:
+        self._nudges.close()
+
+    def _after_fork_in_child(self) -> None:
+        self.inherited = not self._closing
+        self._turn, self._refusal = threading.Lock(), Unavailable("the scheduler is closed", code="closed")
+        self._epoll.close()
+        if self._is_open:
+            self._is_open = False
+            with contextlib.suppress(OSError):
+                self.ledger.close(inherited=True)
+
+
+def _after_fork_in_child() -> None:
+    for committer in _live:
+        committer._after_fork_in_child()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

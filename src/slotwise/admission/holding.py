@@ -1,0 +1,282 @@
+"""What `lease()` gives: a slot that renews itself, says when it is lost and is released on any exit."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from types import TracebackType
+from typing import Generic, Self, TypeVar
+
+from msgspec import convert
+
+from slotwise.admission.bodies import Bodies, Body
+from slotwise.admission.types import Admitted, FinalState, Usage
+from slotwise.errors import LeaseLost, NotAdmitted, SlotwiseError
+
+EventT = TypeVar("EventT", threading.Event, asyncio.Event)
+
+RENEWALS_PER_LEASE = 3
+RETRY_S = 0.25
+# Most leases are over by then, and never cost a task or a thread's attention.
+UNWATCHED_S = 0.1
+
+logger = logging.getLogger("slotwise.admission")
+
+
+class _Holding(Generic[EventT]):
+    """The state of a held lease, and what each reply means for it. Subclasses do the waiting."""
+
+    admitted: Admitted
+    expires_at_ms: int
+
+    def __init__(self, bodies: Bodies, body: Body, new_event: Callable[[], EventT]) -> None:
+        self.lost: EventT = new_event()
+        """Set once the slot may be someone else's. Stop using it."""
+        self.lost_reason: str | None = None
+        """Such as `expired`, `cancelled` or `preempted`; `unconfirmed` if no renewal got through in time."""
+        self.yield_requested: EventT = new_event()
+        """Set when a preemptible holder should `requeue` or leave, before it is fenced."""
+        self.usage: Usage | None = None
+        """Reported with the release."""
+        self.preempt_cost: int | None = None
+        """Reported with each renewal. The holder with the lowest is asked to yield first."""
+        self._bodies, self._body = bodies, body
+        self._duration_s = body["lease_duration_ms"] / 1000 if isinstance(body["lease_duration_ms"], int) else 0
+        self._callbacks: list[Callable[[], object]] = []
+        self._held = False
+        self._confirmed_at = 0.0
+
+    @property
+    def inference_request_id(self) -> str:
+        return self.admitted.inference_request_id
+
+    @property
+    def slot(self) -> int:
+        return self.admitted.slot
+
+    @property
+    def lease_id(self) -> str:
+        return self.admitted.lease.lease_id
+
+    @property
+    def fencing_token(self) -> int:
+        return self.admitted.lease.fencing_token
+
+    def is_active(self, now_ms: int | None = None) -> bool:
+        if not self._held or self.lost.is_set():
+            return False
+        return self._time_left_s() > 0 if now_ms is None else self.expires_at_ms > now_ms
+
+    def on_interrupt(self, callback: Callable[[], object]) -> None:
+        """Calls back when the lease is lost or asked to yield, and at once if it already is."""
+        self._callbacks.append(callback)
+        if self.lost.is_set() or self.yield_requested.is_set():
+            callback()
+
+    def _hold(self, reply: Body) -> None:
+        if reply["status"] != "admitted":
+            why = reply.get("reason") or reply.get("state") or f"{reply.get('waited_ms')} ms in the queue"
+            message = f"request {reply['inference_request_id']!r} got no slot: {reply['status']} ({why})"
+            raise NotAdmitted(message, code=reply["status"])
+        self.admitted = convert(reply["admitted"], Admitted)
+        self.expires_at_ms = self.admitted.lease.expires_at_ms
+        self._held, self._confirmed_at = True, time.monotonic()
+
+    def _time_left_s(self) -> float:
+        return max(0.0, self._confirmed_at + self._duration_s - time.monotonic())
+
+    def _watch_body(self, admitted: Admitted) -> Body:
+        wait_s = self._confirmed_at + self._duration_s / RENEWALS_PER_LEASE - time.monotonic()
+        ignore_yield = self.yield_requested.is_set()
+        return self._bodies.of_lease(admitted, wait_ms=max(0, int(wait_s * 1000)), ignore_yield=ignore_yield)
+
+    def _renew_body(self, admitted: Admitted, preemptible: bool | None = None) -> Body:
+        return self._bodies.of_lease(admitted, preempt_cost=self.preempt_cost, preemptible=preemptible)
+
+    def _rejoin_body(self) -> Body:
+        return self._body | {"inference_request_id": self.inference_request_id, "queue_wait_timeout_ms": 0}
+
+    def _absorb(self, reply: Body, sent_at: float) -> None:
+        """`sent_at` is when the command left, since the lease may have been extended from as early as that."""
+        if reply["status"] in ("stale", "not_found"):
+            self._lose(reply["reason"])
+        elif reply["status"] == "renewed":
+            self._confirmed_at, self.expires_at_ms = sent_at, reply["expires_at_ms"]
+        if "yield_by_ms" in reply and not self.yield_requested.is_set():
+            self._interrupt(self.yield_requested)
+
+    def _lose(self, reason: str) -> None:
+        if not self.lost.is_set():
+            self.lost_reason = reason
+            self._interrupt(self.lost)
+
+    def _interrupt(self, event: EventT) -> None:
+        event.set()
+        for callback in self._callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("An on_interrupt callback failed")
+
+    def _raise_if_lost(self) -> None:
+        if self.lost.is_set():
+            where = f"request {self.inference_request_id!r} on {self.admitted.resource_id!r}"
+            raise LeaseLost(f"the lease of {where} was lost: {self.lost_reason}")
+
+    def _parting(self, kind: type[BaseException] | None) -> tuple[str, Body]:
+        """The command that ends the request. An exception's text may hold a prompt, so only its type goes."""
+        held, self._held = self._held, False
+        if not held:
+            return "cancel", self._bodies.about(self.inference_request_id, self.admitted.lease.owner_id)
+        state: FinalState = "COMPLETED"
+        if kind is not None:
+            state = "FAILED" if issubclass(kind, Exception) else "CANCELLED"
+        return "release", self._bodies.release(self.admitted, state, self.usage, kind and kind.__name__)
+
+    def _parted(self, op: str, reply: Body | SlotwiseError, kind: type[BaseException] | None) -> None:
+        if isinstance(reply, SlotwiseError):
+            logger.warning("The lease of %r is left to expire: %s", self.inference_request_id, reply)
+        elif op == "release" and reply["status"] == "not_found" and not self.lost.is_set():
+            self.lost_reason = reply["reason"]
+            self.lost.set()
+        if kind is None:
+            self._raise_if_lost()
+
+
+class HeldLease(_Holding[threading.Event]):
+    """Leaving the block after the lease was lost raises `LeaseLost`. Callbacks run on the renewing thread."""
+
+    def __init__(
+        self, bodies: Bodies, body: Body, call: Callable[..., Body], acquire: Callable[[Body], Body]
+    ) -> None:
+        super().__init__(bodies, body, threading.Event)
+        self._call, self._acquire = call, acquire
+        self._pid = os.getpid()
+        self._attempt_over = threading.Event()
+
+    def __enter__(self) -> Self:
+        self._begin(self._acquire(self._body))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if os.getpid() != self._pid:
+            return  # The lease is the parent's.
+        self._attempt_over.set()
+        op, body = self._parting(kind)
+        try:
+            self._parted(op, self._call(op, body, RETRY_S if self.lost.is_set() else None), kind)
+        except LeaseLost:
+            raise
+        except SlotwiseError as failure:
+            self._parted(op, failure, kind)
+
+    def requeue(self) -> None:
+        """Gives up the slot, and returns once the request, with its age, has been admitted again."""
+        self._attempt_over.set()
+        self.yield_requested.clear()
+        self._held = False
+        self._absorb(self._call("requeue", self._bodies.of_lease(self.admitted)), 0)
+        self._raise_if_lost()
+        self._begin(self._acquire(self._rejoin_body()))
+
+    def set_preemptible(self, preemptible: bool) -> None:
+        """False protects the rest of this attempt, and declines to yield if that has been asked."""
+        sent_at = time.monotonic()
+        reply = self._call("renew", self._renew_body(self.admitted, preemptible))
+        if not preemptible:
+            self.yield_requested.clear()
+        self._absorb(reply, sent_at)
+
+    def _begin(self, reply: Body) -> None:
+        self._hold(reply)
+        self._attempt_over = threading.Event()
+        arguments = self.admitted, self._attempt_over
+        threading.Thread(target=self._keep, args=arguments, name="slotwise-lease", daemon=True).start()
+
+    def _keep(self, admitted: Admitted, over: threading.Event) -> None:
+        if not self._body.get("preemptible"):
+            over.wait(min(UNWATCHED_S, self._duration_s / RENEWALS_PER_LEASE))
+        while not (over.is_set() or self.lost.is_set()):
+            try:
+                watch = self._watch_body(admitted)
+                reply = self._call("watch", watch, max(RETRY_S, self._time_left_s() - watch["wait_ms"] / 1000))
+                sent_at = time.monotonic()
+                if reply["status"] == "active":
+                    reply = self._call("renew", self._renew_body(admitted), max(RETRY_S, self._time_left_s()))
+                if not over.is_set():
+                    self._absorb(reply, sent_at)
+            except SlotwiseError:
+                if not over.wait(min(RETRY_S, self._time_left_s())) and not self._time_left_s():
+                    self._lose("unconfirmed")
+
+
+class AsyncHeldLease(_Holding[asyncio.Event]):
+    """`HeldLease` for asyncio. Callbacks run on the loop."""
+
+    def __init__(
+        self,
+        bodies: Bodies,
+        body: Body,
+        call: Callable[[str, Body], Awaitable[Body]],
+        acquire: Callable[[Body], Awaitable[Body]],
+    ) -> None:
+        super().__init__(bodies, body, asyncio.Event)
+        self._call, self._acquire = call, acquire
+        self._keeper: asyncio.TimerHandle | asyncio.Task[None]
+
+    async def __aenter__(self) -> Self:
+        self._begin(await self._acquire(self._body))
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._keeper.cancel()
+        op, body = self._parting(kind)
+        try:
+            reply: Body | SlotwiseError = await self._call(op, body)
+        except SlotwiseError as failure:
+            reply = failure
+        self._parted(op, reply, kind)
+
+    async def requeue(self) -> None:
+        self._keeper.cancel()
+        self.yield_requested.clear()
+        self._held = False
+        self._absorb(await self._call("requeue", self._bodies.of_lease(self.admitted)), 0)
+        self._raise_if_lost()
+        self._begin(await self._acquire(self._rejoin_body()))
+
+    async def set_preemptible(self, preemptible: bool) -> None:
+        sent_at = time.monotonic()
+        reply = await self._call("renew", self._renew_body(self.admitted, preemptible))
+        if not preemptible:
+            self.yield_requested.clear()
+        self._absorb(reply, sent_at)
+
+    def _begin(self, reply: Body) -> None:
+        self._hold(reply)
+        delay_s = 0 if self._body.get("preemptible") else min(UNWATCHED_S, self._duration_s / RENEWALS_PER_LEASE)
+        self._keeper = asyncio.get_running_loop().call_later(delay_s, self._start_keeping)
+
+    def _start_keeping(self) -> None:
+        self._keeper = asyncio.create_task(self._keep(self.admitted))
+
+    async def _keep(self, admitted: Admitted) -> None:
+        while not self.lost.is_set():
+            with contextlib.suppress(SlotwiseError, TimeoutError):
+                async with asyncio.timeout(max(RETRY_S, self._time_left_s())):
+                    reply = await self._call("watch", self._watch_body(admitted))
+                    sent_at = time.monotonic()
+                    if reply["status"] == "active":
+                        reply = await self._call("renew", self._renew_body(admitted))
+                self._absorb(reply, sent_at)
+                continue
+            await asyncio.sleep(min(RETRY_S, self._time_left_s()))
+            if not self._time_left_s():
+                self._lose("unconfirmed")

@@ -1,0 +1,93 @@
+"""Finds a server and the grant to show it."""
+
+import ipaddress
+import os
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import orjson
+
+from slotwise.errors import InvalidInput
+from slotwise.paths import default_data_dir
+
+DEFAULT_URL = "http://127.0.0.1:8470"
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Address:
+    url: str
+    token: str | None
+    token_file: Path | None
+    """Where the token came from. The server reissues it there before it expires."""
+    tls: ssl.SSLContext | None
+
+    def reread_token(self) -> str | None:
+        return _read_token(self.token_file) if self.token_file else self.token
+
+
+def locate(url: str | None, token: str | None, data_dir: Folder | None, ca_file: Folder | None) -> Address:
+    """Arguments beat the environment, which beats what a running server wrote in its data directory.
+
+    `admin.token` goes only to its own server, or to a loopback address when its directory was named.
+    """
+    named = data_dir is not None or bool(os.environ.get("SLOTWISE_DATA_DIR"))
+    folder = default_data_dir() if data_dir is None else Path(data_dir).expanduser()
+    own_url = _recorded_url(folder)
+    url = _checked_url(url or os.environ.get("SLOTWISE_URL") or own_url or DEFAULT_URL)
+    token = (os.environ.get("SLOTWISE_TOKEN") or None) if token is None else token
+    token_file = None
+    if token is None and _is_loopback(url) and (named or (own_url and _port(url) == _port(own_url))):
+        token_file = folder / "admin.token"
+        token = _read_token(token_file)
+    if token and not (token.strip().isascii() and token.strip().isprintable()):
+        raise InvalidInput("the token holds characters that no grant has; copy it again")
+    tls = _tls(ca_file or os.environ.get("SLOTWISE_CA_FILE")) if url.startswith("https:") else None
+    return Address(url, token and token.strip(), token_file, tls)
+
+
+def _checked_url(url: str) -> str:
+    url = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+            return url
+    except ValueError:
+        pass
+    raise InvalidInput(f"{url!r} is not a server's address; write it like {DEFAULT_URL}")
+
+
+def _port(url: str) -> int | None:
+    return urlsplit(url).port
+
+
+def _is_loopback(url: str) -> bool:
+    name = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def _recorded_url(folder: Path) -> str | None:
+    try:
+        return str(orjson.loads((folder / "server.json").read_bytes())["url"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+def _read_token(path: Path) -> str | None:
+    try:
+        return path.read_text().strip() or None
+    except (OSError, ValueError):
+        return None
+
+
+def _tls(ca_file: Folder | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise InvalidInput(f"cannot read the CA file {ca_file}: {error.strerror or error}") from None

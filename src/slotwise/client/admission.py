@@ -1,0 +1,122 @@
+"""The admission calls over HTTP."""
+
+import asyncio
+import contextlib
+from typing import Any, NamedTuple, Unpack
+
+from slotwise.admission.api import Admission
+from slotwise.admission.async_api import AsyncAdmission
+from slotwise.admission.bodies import Bodies, Body, SchedulerOptions
+from slotwise.client.address import Folder
+from slotwise.client.batching import BATCHABLE, AsyncBatcher, Batcher
+from slotwise.client.transport import CONNECT_TIMEOUT_S, AsyncTransport, Transport, segment
+from slotwise.errors import SlotwiseError
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    json: Body | None = None
+    params: dict[str, Any] | None = None
+
+
+def route_of(op: str, body: Body) -> Route:
+    match op:
+        case "get":
+            query = {"wait_ms": body["wait_ms"], "owner_id": body["owner_id"]}
+            return Route("GET", f"/v1/admission/requests/{segment(body['inference_request_id'])}", None, query)
+        case "explain":
+            return Route("GET", f"/v1/admission/requests/{segment(body['inference_request_id'])}/explain")
+        case "status":
+            return Route("GET", "/v1/status", None, body)
+        case "list_resources":
+            return Route("GET", "/v1/resources")
+        case "put_resource":
+            return Route("PUT", f"/v1/resources/{segment(body['resource_id'])}", body["settings"])
+        case "delete_resource":
+            return Route("DELETE", f"/v1/resources/{segment(body['resource_id'])}")
+        case "preempt":
+            return Route("POST", f"/v1/resources/{segment(body['resource_id'])}/preempt")
+        case "set_policy":
+            return Route("PUT", "/v1/policy", body["policy"], {"merge": None if body["replace"] else "true"})
+    return Route("POST", f"/v1/admission/{op}", body)
+
+
+def _shares_a_request(op: str, body: Body) -> bool:
+    return op in BATCHABLE and not body.get("wait_ms")
+
+
+class Client(Admission):
+    """`Scheduler`'s calls against a server. Threads may share it, and their calls then share requests.
+
+    What is not given comes from `SLOTWISE_URL`, `SLOTWISE_TOKEN` and the data directory of a local server.
+    Policy options apply to the resources that this client registers.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        data_dir: Folder | None = None,
+        ca_file: Folder | None = None,
+        **options: Unpack[SchedulerOptions],
+    ) -> None:
+        self._bodies = Bodies(remote=True, **options)
+        self.transport = Transport(url, token=token, data_dir=data_dir, ca_file=ca_file)
+        self._batcher = Batcher(self.transport)
+
+    def _call(self, op: str, body: Body, timeout_s: float | None = None) -> Body:
+        if timeout_s is None and _shares_a_request(op, body):
+            return self._batcher.call(op, body)
+        if timeout_s is not None:
+            timeout_s += body.get("wait_ms", 0) / 1000
+        if op == "acquire":
+            self._bodies.named(body)
+        try:
+            reply: Body = self.transport.request(*route_of(op, body), timeout_s=timeout_s)
+        except BaseException as cause:
+            # Hanging up ends the wait, but not an admission whose reply was already on its way.
+            if op == "acquire" and not isinstance(cause, SlotwiseError):
+                with contextlib.suppress(SlotwiseError):
+                    self._call("cancel", self._bodies.withdrawal(body), CONNECT_TIMEOUT_S)
+            raise
+        return reply
+
+    def close(self) -> None:
+        self.transport.close()
+
+
+class AsyncClient(AsyncAdmission):
+    """`Client` for asyncio. Calls that are made at the same time share a request."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        data_dir: Folder | None = None,
+        ca_file: Folder | None = None,
+        **options: Unpack[SchedulerOptions],
+    ) -> None:
+        self._bodies = Bodies(remote=True, **options)
+        self.transport = AsyncTransport(url, token=token, data_dir=data_dir, ca_file=ca_file)
+        self._batcher = AsyncBatcher(self.transport)
+
+    async def _call(self, op: str, body: Body) -> Body:
+        if _shares_a_request(op, body):
+            return await self._batcher.call(op, body)
+        if op == "acquire":
+            self._bodies.named(body)
+        try:
+            reply: Body = await self.transport.request(*route_of(op, body))
+        except asyncio.CancelledError:
+            if op == "acquire":
+                self._batcher.call("cancel", self._bodies.withdrawal(body)).cancel()
+            raise
+        return reply
+
+    async def close(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._batcher.drain(), CONNECT_TIMEOUT_S)
+        await self.transport.close()

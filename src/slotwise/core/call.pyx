@@ -1,0 +1,44 @@
+"""One command on its way through a scheduler."""
+
+cimport cython
+
+from slotwise.core.fields cimport number_in, object_at
+
+from slotwise import limits
+
+
+@cython.final
+@cython.freelist(128)
+cdef class Call:
+    """Once answered, `result` is a reply or a `SlotwiseError`, and `on_answer` is for the submitter to use.
+
+    `acquire` waits until it has an outcome. `get` and `watch` wait for up to `wait_ms`, which the submitter
+    times, because a ledger's clock may be a controlled one.
+    """
+
+    @staticmethod
+    def of(str op, caller, body, on_answer=None):
+        return new_call(op, caller, body, on_answer)
+
+    def hurry(self):
+        """A call that has this one answered with the present state."""
+        return about(self, "hurry")
+
+    def abandon(self):
+        """A call that says nobody will hear this one's answer. It undoes an admission that raced with it."""
+        return about(self, "abandon")
+
+
+cdef Call about(Call target, str op):
+    cdef Call call = new_call(op, target.caller, {}, None)
+    call.target = target
+    return call
+
+
+cdef Call new_call(str op, object caller, object body, object on_answer):
+    cdef Call call = Call.__new__(Call)
+    call.op, call.caller, call.body, call.on_answer = op, caller, object_at("the body", body), on_answer
+    if op == "get" or op == "watch":
+        call.wait_ms = number_in(call.body, "wait_ms", limits.DURATION_MS)
+    call.may_wait = call.wait_ms > 0 or op == "acquire"
+    return call

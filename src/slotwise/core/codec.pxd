@@ -1,0 +1,53 @@
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+
+@cython.final
+cdef class Writer:
+    cdef unsigned char* data
+    cdef Py_ssize_t length, room
+
+    cdef int reserve(self, Py_ssize_t size) except -1
+    cdef void varint(self, uint64_t value) noexcept
+    cdef int item(self, int tag, uint64_t value) except -1
+    cdef int blob(self, int tag, const char* data, Py_ssize_t size) except -1
+    cdef int text(self, int tag, str value) except -1
+    cdef Py_ssize_t open(self, int tag) except -1
+    cdef Py_ssize_t close(self, Py_ssize_t start) except -1
+    cdef bytes take(self)
+
+    cdef inline int number(self, int tag, uint64_t value) except -1:
+        return self.item(tag, value) if value else 0
+
+
+cdef struct Reader:
+    const unsigned char* at
+    const unsigned char* end
+    # The field last read.
+    uint64_t tag
+    int64_t number
+    const unsigned char* data
+    Py_ssize_t size
+
+
+cdef int next_field(Reader* reader) except -1
+
+
+cdef inline Reader reading(const unsigned char* data, Py_ssize_t size) noexcept:
+    return Reader(data, data + size, 0, 0, data, 0)
+
+
+cdef inline str field_text(Reader* reader):
+    return (<const char*>reader.data)[:reader.size].decode()
+
+
+cdef inline bytes field_bytes(Reader* reader):
+    return (<const char*>reader.data)[:reader.size]
+
+
+cdef inline uint64_t zigzag(int64_t value) noexcept:
+    return (<uint64_t>value << 1) ^ <uint64_t>(value >> 63)
+
+
+cdef inline int64_t unzigzag(uint64_t value) noexcept:
+    return <int64_t>(value >> 1) ^ -<int64_t>(value & 1)

@@ -1,0 +1,76 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t
+
+from slotwise.core.log cimport Logged
+from slotwise.core.native cimport sw_node
+
+# These numbers are stored, and are never reassigned.
+cdef enum:
+    QUEUED = 0
+    RUNNING = 1
+    COMPLETED = 2
+    FAILED = 3
+    CANCELLED = 4
+    INTERRUPTED = 5
+
+cdef enum:
+    IS_INTERACTIVE = 1
+    IS_VERIFICATION = 2
+    IS_PREEMPTIBLE = 4
+    IS_TRANSIENT = 8  # Made by `acquire`: it leaves the queue with its last waiter.
+
+cdef enum:
+    BATCH = 0
+    PLAIN = 1
+    VERIFICATION = 2
+    INTERACTIVE = 3
+
+
+@cython.final
+cdef class Origin:
+    cdef str tenant, subject, grant, owner, agent, mission, assignment, execution
+    cdef object ceiling
+    cdef bytes encoded
+
+
+@cython.final
+cdef class Lease:
+    cdef str id
+    cdef object token
+    cdef tuple slots
+    cdef int64_t acquired_ms, expires_ms, yield_by_ms, preempt_cost
+    cdef bint unclaimed, protected
+
+
+@cython.final
+cdef class Ending:
+    cdef int64_t ordinal, ended_ms, input_tokens, output_tokens
+    cdef str reason, message
+
+
+@cython.final
+cdef class Request(Logged):
+    cdef sw_node node
+    cdef sw_node* timer
+    cdef str id, wanted_lease_id
+    cdef Origin origin
+    cdef Lease lease
+    cdef Ending ending
+    cdef object resource, line
+    cdef tuple watchers
+    cdef list calls
+    cdef int64_t enqueued_ms, requeued_ms, deadline_ms, duration_ms, base, holder
+    cdef int32_t unblocks, input_tokens, output_tokens, slots, preemptions
+    cdef uint8_t state, flags, rank
+
+    cdef inline int64_t estimated_tokens(self) noexcept:
+        return <int64_t>self.input_tokens + self.output_tokens
+
+    cdef inline int64_t waiting_since_ms(self) noexcept:
+        return self.requeued_ms or self.enqueued_ms
+
+
+cdef tuple STATE_NAMES
+cdef tuple RANK_NAMES
+
+cdef Origin origin_of(tuple names)

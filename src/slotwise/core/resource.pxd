@@ -1,0 +1,62 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from slotwise.core.log cimport Logged
+from slotwise.core.native cimport sw_node
+from slotwise.core.policy cimport Policy
+from slotwise.core.queue cimport Queue
+from slotwise.core.request cimport Request
+from slotwise.core.shares cimport Shares
+
+# These numbers are stored as tags, and are never reassigned. A final state is the index of its own count.
+cdef enum:
+    ADMITTED_COUNT = 6
+    EXPIRED_COUNT = 7
+    PREEMPTED_COUNT = 8
+    WAIT_MS = 9
+    RUN_MS = 10
+    INPUT_TOKENS = 11
+    OUTPUT_TOKENS = 12
+    MAX_QUEUE_DEPTH = 13
+    IDLE_MS = 14
+    IDLE_SINCE_MS = 15
+    ENDED_COUNT = 16
+    HISTORY_FLOOR = 17
+    TYPICAL_RUN_MS = 18
+    COUNTERS = 19
+
+
+@cython.final
+cdef class Tally(Logged):
+    cdef int64_t key
+    cdef int64_t[COUNTERS] counts
+    cdef Shares shares
+
+
+@cython.final
+cdef class Resource(Logged):
+    cdef int64_t key
+    cdef str id, tenant
+    cdef dict settings
+    cdef bint deleted, available, fair
+    cdef int64_t capacity, max_queue, reserved_slots, max_per_agent, max_per_grant
+    cdef Policy policy
+    cdef Tally tally
+
+    cdef Queue queue
+    cdef dict running, preemptible, running_by
+    cdef bytearray occupied
+    cdef int64_t lowest_free, busy_slots, interactive_slots, yielding_slots, running_tokens
+    cdef sw_node* history
+
+    cdef int configure(self, dict settings, dict default_policy) except -1
+    cdef int index(self, Request request) except -1
+    cdef int unindex(self, Request request) except -1
+    cdef int count_holder(self, Request request, int step) except -1
+    cdef tuple free_slots(self, int count)
+    cdef list queued(self)
+    cdef list ended(self)
+    cdef Request oldest_ended(self)
+
+
+cdef tuple agent_key(Request request)

@@ -1,0 +1,136 @@
+"""A resource: its settings, its counters, and the indexes of its waiters, holders and history.
+
+The indexes follow from the requests alone. A request is unindexed, changed and indexed again, in the same way
+whether the change was decided here or is replayed from the ledger.
+"""
+
+cimport cython
+from cpython.bytearray cimport PyByteArray_AS_STRING
+from libc.string cimport memchr
+
+from slotwise.core.native cimport sw_first, sw_insert, sw_remove
+from slotwise.core.queue cimport Line, members
+from slotwise.core.request cimport INTERACTIVE, IS_PREEMPTIBLE, QUEUED, RUNNING, Lease
+from slotwise.core.shares cimport add_to
+
+
+cdef tuple agent_key(Request request):
+    return request.origin.tenant, request.origin.subject, request.origin.agent
+
+
+@cython.final
+cdef class Tally(Logged):
+    """What changes with nearly every commit, kept apart so that the settings are not written each time."""
+
+    def __cinit__(self):
+        self.shares = Shares()
+
+
+@cython.final
+cdef class Resource(Logged):
+    """Records name it by `key`, which is never reused. `id` is None until its own record has been replayed."""
+
+    def __init__(self, int64_t key):
+        self.tally = Tally()
+        self.key = self.tally.key = key
+        self.queue, self.occupied = Queue(), bytearray()
+        self.running, self.preemptible, self.running_by = {}, {}, {}
+        self.configure({}, {})
+
+    cdef int configure(self, dict settings, dict default_policy) except -1:
+        self.settings = settings
+        self.policy = Policy(default_policy | settings.get("policy", {}))
+        self.tenant = settings.get("tenant_id")
+        self.capacity = settings.get("capacity", 0)
+        self.max_queue = settings.get("max_queue", 0)
+        self.available = settings.get("state") == "available"
+        self.reserved_slots = settings.get("reserved_slots", 0)
+        self.fair = settings.get("fairness") == "tokens"
+        self.tally.shares.weights = settings.get("weights", {})
+        self.max_per_agent = settings.get("max_per_agent") or 0
+        self.max_per_grant = settings.get("max_per_grant") or 0
+        self.queue.by_account = self.fair or self.max_per_agent or self.max_per_grant
+        return 0
+
+    cdef int index(self, Request request) except -1:
+        request.rank = self.policy.rank(request)
+        if request.state == QUEUED:
+            self.policy.place(request)
+            self.queue.add(request)
+            if self.fair:
+                self.tally.shares.count_waiting(request, 1)
+        elif request.state == RUNNING:
+            self.running[request.lease.token] = request
+            self.count_holder(request, 1)
+            if (
+                request.flags & IS_PREEMPTIBLE
+                and not (request.lease.protected or request.lease.yield_by_ms)
+                and request.preemptions < self.policy.max_preemptions
+            ):
+                self.preemptible[request] = None
+        else:
+            request.node.key, request.node.time, request.node.phase = -request.ending.ordinal, 0, 0
+            sw_insert(&self.history, &request.node)
+        return 0
+
+    cdef int unindex(self, Request request) except -1:
+        if request.state == QUEUED:
+            self.queue.remove(request)
+            if self.fair:
+                self.tally.shares.count_waiting(request, -1)
+        elif request.state == RUNNING:
+            del self.running[request.lease.token]
+            self.count_holder(request, -1)
+            if self.preemptible:
+                self.preemptible.pop(request, None)
+        else:
+            sw_remove(&self.history, &request.node)
+        return 0
+
+    cdef int count_holder(self, Request request, int step) except -1:
+        cdef Lease lease = request.lease
+        cdef Py_ssize_t slot, slots = step * len(lease.slots)
+        # Counts, not flags: in one entry, a slot's new holder may be replayed before its old one leaves.
+        for slot in lease.slots:
+            if slot >= len(self.occupied):
+                self.occupied.extend(bytes(slot + 1 - len(self.occupied)))
+            PyByteArray_AS_STRING(self.occupied)[slot] += step
+            if step < 0:
+                self.lowest_free = min(self.lowest_free, slot)
+        self.busy_slots += slots
+        self.running_tokens += step * request.estimated_tokens()
+        if request.rank == INTERACTIVE:
+            self.interactive_slots += slots
+        if lease.yield_by_ms:
+            self.yielding_slots += slots
+        if self.queue.by_account:
+            add_to(self.running_by, agent_key(request), step)
+            add_to(self.running_by, request.origin.grant, step)
+            if self.fair:
+                self.tally.shares.count_running(request, step)
+        return 0
+
+    cdef tuple free_slots(self, int count):
+        """The lowest free slots. They are below the capacity whenever there is room for them."""
+        cdef const char* occupied = PyByteArray_AS_STRING(self.occupied)
+        cdef const char* found
+        cdef Py_ssize_t slot = self.lowest_free, known = len(self.occupied)
+        cdef tuple slots = ()
+        while len(slots) < count:
+            if slot < known:
+                found = <const char*>memchr(occupied + slot, 0, known - slot)
+                slot = found - occupied if found else known
+            if not slots:
+                self.lowest_free = slot
+            slots += (slot,)
+            slot += 1
+        return slots
+
+    cdef list queued(self):
+        return [request for line in self.queue.lines.values() for request in members((<Line>line).root)]
+
+    cdef list ended(self):
+        return members(self.history)
+
+    cdef Request oldest_ended(self):
+        return <Request>sw_first(self.history).owner if self.history else None

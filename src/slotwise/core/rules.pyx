@@ -1,0 +1,344 @@
+"""Every change that the scheduler can decide on. Callers have validated, so nothing here is refused."""
+
+from slotwise.core.choice cimport next_to_admit, next_to_preempt
+from slotwise.core.request cimport CANCELLED, INTERRUPTED, IS_TRANSIENT, QUEUED, RUNNING, Lease
+from slotwise.core.resource cimport (
+    ADMITTED_COUNT,
+    ENDED_COUNT,
+    EXPIRED_COUNT,
+    HISTORY_FLOOR,
+    IDLE_MS,
+    IDLE_SINCE_MS,
+    INPUT_TOKENS,
+    MAX_QUEUE_DEPTH,
+    OUTPUT_TOKENS,
+    PREEMPTED_COUNT,
+    RUN_MS,
+    TYPICAL_RUN_MS,
+    WAIT_MS,
+)
+
+cdef enum:
+    ANY_RANK = -1
+    RUNS_AVERAGED = 8
+
+
+cdef inline int64_t* counters(State state, Resource resource) noexcept:
+    """A resource's counters, about to be changed."""
+    state.log.touch(resource.tally)
+    return resource.tally.counts
+
+
+cdef inline int64_t lease_duration_ms(Request request) noexcept:
+    return request.duration_ms or (<Resource>request.resource).policy.lease_duration_ms
+
+
+cdef Ending because(str reason):
+    cdef Ending ending = Ending.__new__(Ending)
+    ending.reason = reason
+    return ending
+
+
+cdef int join_class(State state, Request request) except -1:
+    cdef Resource resource = <Resource>request.resource
+    if resource.fair:
+        request.rank = resource.policy.rank(request)
+        counters(state, resource)
+        resource.tally.shares.arrive(request)
+    return 0
+
+
+cdef int add(State state, Request request) except -1:
+    cdef Resource resource = <Resource>request.resource
+    request.enqueued_ms = state.now_ms
+    join_class(state, request)
+    state.remember(request)
+    state.save(request)
+    admit_waiters(state, resource, ANY_RANK, request)
+    return review(state, resource)
+
+
+cdef int admit(State state, Request request, bint owner_is_here) except -1:
+    cdef Resource resource = <Resource>request.resource
+    cdef Lease lease = Lease.__new__(Lease)
+    cdef int64_t duration_ms = lease_duration_ms(request)
+    lease.id = request.wanted_lease_id or state.new_lease_id()
+    # The clock in microseconds keeps tokens rising even if commits are lost or a backup is restored.
+    lease.token = state.last_token = max(state.last_token + 1, state.now_ms * 1000)
+    lease.slots = resource.free_slots(request.slots)
+    lease.unclaimed = not (owner_is_here or request.holder)
+    if lease.unclaimed and not request.watchers:
+        duration_ms = min(duration_ms, resource.policy.claim_window_ms)
+    lease.acquired_ms, lease.expires_ms = state.now_ms, state.now_ms + duration_ms
+
+    cdef int64_t* counts = counters(state, resource)
+    counts[ADMITTED_COUNT] += 1
+    counts[WAIT_MS] += state.now_ms - request.waiting_since_ms()
+    if resource.fair:
+        resource.tally.shares.admit(request)
+    state.unindex(request)
+    request.state, request.lease, request.deadline_ms, request.wanted_lease_id = RUNNING, lease, 0, None
+    return state.save(request)
+
+
+cdef int admit_waiters(State state, Resource resource, int above_rank, Request present) except -1:
+    cdef Request request
+    while (request := next_to_admit(resource, state.now_ms, above_rank)) is not None:
+        admit(state, request, request is present)
+    return 0
+
+
+cdef int review(State state, Resource resource) except -1:
+    """Asks holders to yield where higher classes still wait, and keeps the gauges."""
+    cdef Request victim
+    while (victim := next_to_preempt(resource)) is not None:
+        ask_to_yield(state, victim)
+    cdef int64_t* counts = resource.tally.counts
+    if resource.queue.depth > counts[MAX_QUEUE_DEPTH]:
+        counters(state, resource)[MAX_QUEUE_DEPTH] = resource.queue.depth
+    cdef bint idle = resource.available and resource.queue.depth and resource.busy_slots < resource.capacity
+    if idle and not counts[IDLE_SINCE_MS]:
+        counters(state, resource)[IDLE_SINCE_MS] = state.now_ms
+    elif counts[IDLE_SINCE_MS] and not idle:
+        counters(state, resource)[IDLE_MS] += state.now_ms - counts[IDLE_SINCE_MS]
+        counts[IDLE_SINCE_MS] = 0
+    return 0
+
+
+cdef int dispatch(State state, Resource resource) except -1:
+    admit_waiters(state, resource, ANY_RANK, None)
+    return review(state, resource)
+
+
+cdef int renew(State state, Request request, int64_t from_ms) except -1:
+    state.unindex(request)
+    request.lease.expires_ms, request.lease.unclaimed = from_ms + lease_duration_ms(request), False
+    return state.save(request)
+
+
+cdef int claim(State state, Request request) except -1:
+    """A lease that was cut short to the claim window starts afresh, and any other stays as it is."""
+    cdef Lease lease = request.lease
+    cdef bint whole = lease.expires_ms - lease.acquired_ms == lease_duration_ms(request)
+    return renew(state, request, lease.acquired_ms if whole else state.now_ms)
+
+
+cdef int reprioritize(State state, Request request, Request changed) except -1:
+    cdef Resource resource = <Resource>request.resource
+    state.unindex(request)
+    request.base, request.flags, request.unblocks = changed.base, changed.flags, changed.unblocks
+    join_class(state, request)
+    state.save(request)
+    return dispatch(state, resource)
+
+
+cdef int protect(State state, Request request, bint protected) except -1:
+    """A holder that becomes protected declines to yield, and another is asked."""
+    state.unindex(request)
+    request.lease.protected = protected
+    if protected:
+        request.lease.yield_by_ms = 0
+    state.save(request)
+    return review(state, <Resource>request.resource)
+
+
+cdef int set_deadline(State state, Request request, int64_t deadline_ms) except -1:
+    state.unindex(request)
+    request.deadline_ms = deadline_ms
+    return state.save(request)
+
+
+cdef int ask_to_yield(State state, Request request) except -1:
+    state.unindex(request)
+    request.lease.yield_by_ms = state.now_ms + (<Resource>request.resource).policy.preempt_grace_ms
+    return state.save(request)
+
+
+cdef int end(State state, Request request, int final_state, Ending ending) except -1:
+    """Ends a request, and leaves its slots free."""
+    cdef Resource resource = <Resource>request.resource
+    cdef int64_t* counts = counters(state, resource)
+    cdef int64_t run_ms
+    state.unindex(request)
+    if request.state == RUNNING:
+        run_ms = min(state.now_ms, request.lease.expires_ms) - request.lease.acquired_ms
+        counts[RUN_MS] += run_ms
+        counts[TYPICAL_RUN_MS] += (
+            (run_ms - counts[TYPICAL_RUN_MS]) // RUNS_AVERAGED if counts[TYPICAL_RUN_MS] else run_ms
+        )
+        counts[PREEMPTED_COUNT] += request.lease.yield_by_ms != 0
+        if resource.fair:
+            resource.tally.shares.settle(request, ending.input_tokens + ending.output_tokens)
+    elif resource.fair:
+        resource.tally.shares.prune()
+    counts[final_state] += 1
+    counts[INPUT_TOKENS] += ending.input_tokens
+    counts[OUTPUT_TOKENS] += ending.output_tokens
+    ending.ordinal, ending.ended_ms = counts[ENDED_COUNT], state.now_ms
+    counts[ENDED_COUNT] += 1
+    counts[HISTORY_FLOOR] = max(counts[HISTORY_FLOOR], counts[ENDED_COUNT] - resource.policy.history)
+
+    if request.watchers:
+        state.to_wake.update(request.watchers)
+    request.state, request.ending, request.lease = final_state, ending, None
+    request.holder, request.watchers, request.deadline_ms, request.wanted_lease_id = 0, (), 0, None
+    state.save(request)
+    return state.trim_history(resource)
+
+
+cdef inline bint is_yielding(Request request) noexcept:
+    return request.state == RUNNING and request.lease.yield_by_ms
+
+
+cdef int hand_over(State state, Request request, bint yielded) except -1:
+    """A yielded slot goes to a higher class, even past a backlog that has aged beyond that class."""
+    if yielded:
+        admit_waiters(state, <Resource>request.resource, request.rank, None)
+    return dispatch(state, <Resource>request.resource)
+
+
+cdef int finish(State state, Request request, int final_state, Ending ending) except -1:
+    cdef bint yielded = is_yielding(request)
+    end(state, request, final_state, ending)
+    return hand_over(state, request, yielded)
+
+
+cdef int requeue(State state, Request request) except -1:
+    cdef bint yielded = is_yielding(request)
+    cdef int64_t* counts = counters(state, <Resource>request.resource)
+    counts[RUN_MS] += state.now_ms - request.lease.acquired_ms
+    counts[PREEMPTED_COUNT] += yielded
+    state.unindex(request)
+    state.to_wake.update(request.watchers)
+    request.state, request.lease, request.watchers, request.requeued_ms = QUEUED, None, (), state.now_ms
+    request.preemptions += yielded
+    state.save(request)
+    return hand_over(state, request, yielded)
+
+
+cdef int watch(State state, Request request, object peer_key) except -1:
+    if peer_key not in request.watchers:
+        state.attach(request, False)
+        request.watchers += (peer_key,)
+        state.attach(request, True)
+        state.log.touch(request)
+    return 0
+
+
+cdef bint desert(State state, Request request) except -1:
+    """Nobody waits on the request any more. True if that ended it."""
+    if request.state == RUNNING and not request.lease.unclaimed:
+        return False
+    if request.flags & IS_TRANSIENT:
+        end(state, request, CANCELLED, because("waiter_gone"))
+        return True
+    if request.state == RUNNING:
+        state.unindex(request)
+        claim_by_ms = state.now_ms + (<Resource>request.resource).policy.claim_window_ms
+        request.lease.expires_ms = min(request.lease.expires_ms, claim_by_ms)
+        state.save(request)
+    return False
+
+
+cdef int unclaim(State state, Request request) except -1:
+    """The owner never heard of its lease after all."""
+    request.lease.unclaimed = True
+    if desert(state, request):
+        dispatch(state, <Resource>request.resource)
+    return 0
+
+
+cdef bint leave(State state, Request request, object peer_key) except -1:
+    """Removes a watcher. True if that ended the request."""
+    state.attach(request, False)
+    request.watchers = tuple([key for key in request.watchers if key != peer_key])
+    state.attach(request, True)
+    state.log.touch(request)
+    return not request.watchers and desert(state, request)
+
+
+cdef int unwatch(State state, Request request, object peer_key) except -1:
+    if peer_key in request.watchers and leave(state, request, peer_key):
+        dispatch(state, <Resource>request.resource)
+    return 0
+
+
+cdef list expire(State state):
+    """Ends everything that is due, and only then admits: a slot must not go to a waiter that is overdue."""
+    cdef list ended = [], yielded = []
+    cdef Request request
+    cdef Resource resource
+    cdef int64_t* counts
+    while (request := state.first_due(state.now_ms)) is not None:
+        resource = <Resource>request.resource
+        ended.append(request)
+        yielded.append(is_yielding(request))
+        if request.state == QUEUED:
+            end(state, request, CANCELLED, because("queue_timeout"))
+        elif request.lease.expires_ms > state.now_ms:
+            end(state, request, INTERRUPTED, because("preempted"))
+        else:
+            counts = counters(state, resource)
+            counts[EXPIRED_COUNT] += 1
+            if resource.available and resource.queue.depth and not counts[IDLE_SINCE_MS]:
+                counts[IDLE_SINCE_MS] = request.lease.expires_ms
+            end(state, request, INTERRUPTED, because("unclaimed" if request.lease.unclaimed else "expired"))
+    for request, was_yielding in zip(ended, yielded):
+        hand_over(state, request, was_yielding)
+    state.alarm_ms = state.next_deadline_ms()
+    return ended
+
+
+cdef int introduce(State state, Peer peer) except -1:
+    """Everyone is woken, to watch for the newcomer's death."""
+    state.peers[peer.key] = peer
+    state.log.touch(peer)
+    state.peers_changed = state.wake_all = True
+    return 0
+
+
+def _arrival(Request request):
+    return request.enqueued_ms, request.id, request.origin.tenant
+
+
+cdef list bury(State state, list peer_keys):
+    """Ends what the dead held and waited for, and only then admits, so that no slot goes to one of them."""
+    cdef list ended = []
+    cdef Request request
+    cdef Peer peer
+    for key in sorted(peer_keys):
+        if (peer := state.peers.pop(key, None)) is None:
+            continue
+        for request in sorted(state.attached.get(key, ()), key=_arrival):
+            if request.holder == key:
+                final_state = INTERRUPTED if request.state == RUNNING else CANCELLED
+                end(state, request, final_state, because("holder_gone"))
+                ended.append(request)
+            elif leave(state, request, key):
+                ended.append(request)
+        peer.gone = state.peers_changed = True
+        state.log.touch(peer)
+        state.log.drop(peer)
+    for request in ended:
+        dispatch(state, <Resource>request.resource)
+    return ended
+
+
+cdef int put_resource(State state, Resource resource, dict settings) except -1:
+    if settings != resource.settings:
+        state.configure(resource, settings)
+        state.resources[resource.id] = resource
+        state.log.touch(resource)
+        dispatch(state, resource)
+    return 0
+
+
+cdef int set_default_policy(State state, dict policy) except -1:
+    cdef Resource resource
+    if policy != state.defaults.policy:
+        state.defaults.policy = policy
+        state.log.touch(state.defaults)
+        for _, resource in sorted(state.resources.items()):
+            state.configure(resource, resource.settings)
+            dispatch(state, resource)
+    return 0

@@ -1,0 +1,158 @@
+"""The calls that wait: `acquire`, `get` and `watch`.
+
+A parked call is asked again whenever its request changes, here or in a replayed entry. Its scheduler is listed
+among the request's watchers, so that a writer elsewhere knows whom to wake.
+"""
+
+cimport cython
+
+from slotwise.core cimport rules
+from slotwise.core.commands cimport fault_of_lease, known_or_new, owns, tell, visible_request
+from slotwise.core.fields cimport flag_at, number_in
+from slotwise.core.request cimport CANCELLED, IS_TRANSIENT, QUEUED, RUNNING, Request
+
+from slotwise import limits
+from slotwise.errors import Conflict
+
+
+cdef dict acquired(State state, Call call):
+    cdef Request request = call.request
+    if request.state == QUEUED:
+        return None
+    if request.state == RUNNING:
+        if call.created or request.lease.unclaimed:
+            call.claimed_token = request.lease.token
+    elif request.ending.reason == "queue_timeout":
+        waited_ms = request.ending.ended_ms - request.enqueued_ms
+        return {"status": "queue_timeout", "inference_request_id": request.id, "waited_ms": waited_ms}
+    elif request.state == CANCELLED:
+        return {"status": "cancelled", "inference_request_id": request.id, "reason": request.ending.reason}
+    return tell(state, call.caller, call.body, request)
+
+
+cdef dict watched(Call call, bint at_once):
+    cdef dict reply = {"status": "active", "inference_request_id": call.body["inference_request_id"]}
+    ignore_yield = flag_at("ignore_yield", call.body.get("ignore_yield"))
+    if fault := fault_of_lease(call.request, call.body):
+        return reply | {"status": "stale", "reason": fault}
+    reply["expires_at_ms"] = call.request.lease.expires_ms
+    if call.request.lease.yield_by_ms and not ignore_yield:
+        return reply | {"status": "yield", "yield_by_ms": call.request.lease.yield_by_ms}
+    return reply if at_once else None
+
+
+cdef dict answer(State state, Call call, bint at_once):
+    """None while the call has to go on waiting."""
+    if call.op == "acquire":
+        return acquired(state, call)
+    if call.op == "watch":
+        return watched(call, at_once)
+    if call.request is None:
+        return {"status": "unknown", "inference_request_id": call.body["inference_request_id"]}
+    if call.request.state == QUEUED and not at_once:
+        return None
+    return tell(state, call.caller, call.body, call.request)
+
+
+cdef dict rejoin(State state, Call call):
+    """`acquire` with an id that is known."""
+    cdef Request request = call.request
+    if request.state > RUNNING:
+        return tell(state, call.caller, call.body, request)
+    if not owns(call.caller, call.body, request):
+        message = f"request {request.id!r} belongs to the owner {request.origin.owner!r}; pass that owner_id"
+        raise Conflict(message, code="id_taken")
+    timeout_ms = number_in(call.body, "queue_wait_timeout_ms", limits.DURATION_MS)
+    if timeout_ms and request.state == QUEUED:
+        rules.set_deadline(state, request, state.now_ms + timeout_ms)
+    return acquired(state, call)
+
+
+@cython.final
+cdef class Waiters:
+    """`parked` keeps a call until its answer is committed, so that a failed commit strands nobody."""
+
+    def __cinit__(self):
+        self.parked = {}
+
+    cdef dict start(self, State state, Call call):
+        """The call's answer, or None if it is now parked."""
+        if call.op == "acquire":
+            call.request = known_or_new(state, call.caller, call.body, IS_TRANSIENT, &call.created)
+            reply = acquired(state, call) if call.created else rejoin(state, call)
+        else:
+            call.request = visible_request(state, call.caller, call.body)
+            reply = answer(state, call, not call.may_wait or state.read_only)
+        if reply is None:
+            self.park(state, call)
+        return reply
+
+    cdef int park(self, State state, Call call) except -1:
+        if self.peer.key not in state.peers:
+            rules.introduce(state, self.peer.copy())
+        rules.watch(state, call.request, self.peer.key)
+        if call.request.calls is None:
+            call.request.calls = []
+        call.request.calls.append(call)
+        self.parked[call] = None
+        return 0
+
+    cdef int unpark(self, State state, Call call) except -1:
+        cdef Request request = call.request
+        request.calls.remove(call)
+        if not request.calls:
+            request.calls = None
+            # A watcher of a claimed lease does no harm, and leaving it saves a commit.
+            if request.state == QUEUED or (request.state == RUNNING and request.lease.unclaimed):
+                rules.unwatch(state, request, self.peer.key)
+        return 0
+
+    cdef int resume(self, State state, list answered) except -1:
+        cdef Call call
+        cdef Request request
+        while state.stirred:
+            stirred, state.stirred = state.stirred, []
+            for request in stirred:
+                for call in list(request.calls or ()):
+                    call.result = answer(state, call, False)
+                    if call.result is not None:
+                        self.unpark(state, call)
+                        answered.append(call)
+                if request.calls and self.peer.key not in request.watchers:
+                    rules.watch(state, request, self.peer.key)
+        return 0
+
+    cdef int withdraw(self, State state, Call call, bint heard, list answered) except -1:
+        """Ends a wait: with the present state if that will be `heard`, and otherwise leaving no trace."""
+        if call in self.parked and call.result is None:
+            call.result = answer(state, call, True) if heard else {"status": "cancelled"}
+            self.unpark(state, call)
+            answered.append(call)
+        elif not heard and call.claimed_token is not None:
+            request = state.find(call.request.origin.tenant, call.request.id)
+            if request is not None and request.state == RUNNING and request.lease.token == call.claimed_token:
+                rules.unclaim(state, request)
+        return 0
+
+    cdef int relink(self, State state, list answered) except -1:
+        """After a reload, finds each parked call's request again, and leaves those that no call waits on."""
+        cdef Call call
+        cdef Request request
+        for call in list(self.parked):
+            request = state.find(call.request.origin.tenant, call.request.id)
+            if request is None:
+                status = {"acquire": "cancelled", "get": "unknown", "watch": "stale"}[call.op]
+                reason = "unknown_request"
+                call.result = {"status": status, "inference_request_id": call.request.id, "reason": reason}
+                answered.append(call)
+                continue
+            call.request = request
+            if request.state <= RUNNING:
+                self.park(state, call)
+            else:
+                request.calls = (request.calls or []) + [call]
+            state.stirred.append(request)
+        for request in list(state.attached.get(self.peer.key, ())):
+            if not request.calls:
+                rules.unwatch(state, request, self.peer.key)
+        return 0

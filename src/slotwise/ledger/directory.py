@@ -1,0 +1,173 @@
+"""The `ledger/` folder as one process has it open: its write lock, its durability and its environment."""
+
+import errno
+import fcntl
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import orjson
+
+from slotwise.errors import Conflict, StorageError
+from slotwise.ledger.environment import Environment
+from slotwise.ledger.identity import boot_id
+
+Durability = Literal["disk", "process"]
+
+FORMAT = 1
+TABLE = "log"
+DAMAGED_EXIT = 3
+
+# Bytes of the lock file. Everyone who has the ledger open shares the second.
+_WRITER, _PRESENCE = 0, 1
+
+logger = logging.getLogger("slotwise.ledger")
+
+
+class Directory:
+    """LMDB's own write lock cannot be tried, so writers take this one first and that one is never contended."""
+
+    _open: ClassVar[dict[Path, "Directory"]] = {}
+    _registry_lock: ClassVar[threading.Lock] = threading.Lock()
+
+    @classmethod
+    def open(cls, path: Path, durability: Durability | None) -> "Directory":
+        """Pair each call with one `close`. With no `durability`, the stored one is adopted."""
+        with cls._registry_lock:
+            try:
+                directory = cls._open.get(path) or cls(path, durability)
+            except OSError as cause:
+                raise StorageError(f"cannot open {path}: {cause.strerror}") from cause
+            if durability not in (None, directory.durability):
+                raise _durability_in_use(path, directory.durability)
+            directory._users += 1
+            return cls._open.setdefault(path, directory)
+
+    def __init__(self, path: Path, durability: Durability | None) -> None:
+        self.path = path
+        self._users = 0
+        self._thread_lock = threading.Lock()
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.mkdir(mode=0o700, exist_ok=True)
+        self._lock_fd = os.open(path / "writer.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            self.lock()
+            self.durability = self._agree_on(durability)
+            self.environment = Environment.open(
+                path, version=FORMAT, tables=[TABLE], sync=self.durability == "disk"
+            )
+            self.unlock()
+        except BaseException:
+            os.close(self._lock_fd)
+            raise
+
+    def lock(self, *, wait: bool = True) -> bool:
+        if not self._thread_lock.acquire(wait):
+            return False
+        locked = False
+        try:
+            locked = self._lock_byte(_WRITER, fcntl.LOCK_EX, wait)
+            return locked
+        finally:
+            if not locked:
+                self._thread_lock.release()
+
+    def unlock(self) -> None:
+        fcntl.lockf(self._lock_fd, fcntl.LOCK_UN, 1, _WRITER)
+        self._thread_lock.release()
+
+    def _lock_byte(self, offset: int, kind: int, wait: bool) -> bool:
+        while True:
+            try:
+                fcntl.lockf(self._lock_fd, kind if wait else kind | fcntl.LOCK_NB, 1, offset)
+            except (BlockingIOError, PermissionError):
+                return False
+            except OSError as error:
+                # The kernel counts a process's threads as one, so with several ledgers it sees false cycles.
+                if error.errno != errno.EDEADLK:
+                    raise
+                time.sleep(0.001)
+            else:
+                return True
+
+    def _agree_on(self, wanted: Durability | None) -> Durability:
+        """The note is beside the database, since it says whether that is safe to open."""
+        note_path = self.path / "durability.json"
+        try:
+            note = orjson.loads(note_path.read_bytes())
+            stored: Durability = "process" if note["durability"] == "process" else "disk"
+        except (FileNotFoundError, ValueError, LookupError, TypeError):
+            note, stored = {}, wanted or "disk"
+        chosen = wanted or stored
+        if chosen != stored and not self._lock_byte(_PRESENCE, fcntl.LOCK_EX, wait=False):
+            raise _durability_in_use(self.path, stored)
+        self._lock_byte(_PRESENCE, fcntl.LOCK_SH, wait=True)
+        if note.get("durability") == "process" and note.get("boot_id") != boot_id():
+            self._set_aside_if_damaged()
+        current = {"durability": chosen} | ({"boot_id": boot_id()} if chosen == "process" else {})
+        if note != current:
+            self._write_note(note_path, current)
+        return chosen
+
+    def _write_note(self, note_path: Path, note: dict[str, str]) -> None:
+        draft = note_path.with_suffix(".new")
+        draft.write_bytes(orjson.dumps(note))
+        _flush(self.path / "data.mdb", draft)
+        draft.replace(note_path)
+        _flush(self.path, self.path.parent)
+
+    def _set_aside_if_damaged(self) -> None:
+        """Without flushes, power loss can leave pages that crash their reader, so another process reads."""
+        data = self.path / "data.mdb"
+        command = [sys.executable, "-m", "slotwise.ledger.verify", str(self.path)]
+        verdict = subprocess.run(command, capture_output=True, text=True, check=False)
+        if verdict.returncode == DAMAGED_EXIT or verdict.returncode < 0:
+            aside = data.rename(data.with_name(f"data.mdb.damaged-{time.strftime('%Y%m%dT%H%M%S')}"))
+            logger.warning(
+                'The machine went down while the ledger had "process" durability, and damaged it (%s). '
+                "It is kept as %s, and the queue starts empty.",
+                verdict.stdout.strip() or "reading it crashed",
+                aside,
+            )
+
+    def close(self) -> None:
+        with self._registry_lock:
+            self._users -= 1
+            if self._users == 0:
+                del self._open[self.path]
+                self._release()
+
+    def _release(self) -> None:
+        self.environment.close()
+        os.close(self._lock_fd)
+
+    @classmethod
+    def _after_fork_in_child(cls) -> None:
+        """File locks are not inherited, so the child has to open the ledger for itself."""
+        cls._registry_lock = threading.Lock()
+        while cls._open:
+            cls._open.popitem()[1]._release()
+
+
+def _flush(*paths: Path) -> None:
+    for path in filter(Path.exists, paths):
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+
+
+def _durability_in_use(path: Path, durability: Durability) -> Conflict:
+    return Conflict(
+        f'{path} is open with "{durability}" durability; name none, or close it everywhere to change it',
+        code="durability_in_use",
+    )
+
+
+os.register_at_fork(after_in_child=Directory._after_fork_in_child)
