@@ -27,13 +27,13 @@ class Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     pass
 
 
-class Check(Record, kw_only=True, tag_field="type"):
+class Check(Record, frozen=True, kw_only=True, tag_field="type"):
     continuous: Annotated[bool, Meta(description="Go on checking after the first pass.")] = False
     restart_on_failure: Annotated[bool, Meta(description="Restart the op when it turns unhealthy.")] = False
     max_restarts: Count = 3
 
 
-class HttpCheck(Check, kw_only=True, tag="http"):
+class HttpCheck(Check, frozen=True, kw_only=True, tag="http"):
     path: str = "/"
     method: Literal["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"] = "GET"
     expected_status: Annotated[int, Meta(ge=100, le=599)] = 200
@@ -41,12 +41,12 @@ class HttpCheck(Check, kw_only=True, tag="http"):
     body: Annotated[Any, Meta(description="Text is sent as it is, and anything else as JSON.")] = None
 
 
-class WebSocketCheck(Check, kw_only=True, tag="websocket"):
+class WebSocketCheck(Check, frozen=True, kw_only=True, tag="websocket"):
     path: str = "/"
     expected_response: Annotated[str, Meta(description="Text that the first message contains.")] = ""
 
 
-class Exposure(Record, kw_only=True):
+class Exposure(Record, frozen=True, kw_only=True):
     port: Port | PortRange
     type: Annotated[str | None, Meta(description='A label for people, such as "web" or "api".')] = None
     health_checks: list[HttpCheck | WebSocketCheck] = []
@@ -57,30 +57,30 @@ class Exposure(Record, kw_only=True):
         return range(int(first), int(last or first) + 1)
 
 
-class RestartPolicy(Record, kw_only=True):
+class RestartPolicy(Record, frozen=True, kw_only=True):
     policy: Policy
     restart_tries: Annotated[Count | None, Meta(description="Without it, or with 0, there is no limit.")] = (
         None
     )
 
 
-class Volume(Record, kw_only=True):
+class Volume(Record, frozen=True, kw_only=True):
     name: Name
     dest: MountPoint
 
 
-class RegistryLogin(Record, kw_only=True):
+class RegistryLogin(Record, frozen=True, kw_only=True):
     username: str = ""
     password: str = ""
     email: str = ""
     server: str = ""
 
 
-class Authentication(Record, kw_only=True):
+class Authentication(Record, frozen=True, kw_only=True):
     docker: RegistryLogin | None = None
 
 
-class HuggingFaceResource(Record, kw_only=True, tag_field="type", tag="HF"):
+class HuggingFaceResource(Record, frozen=True, kw_only=True, tag_field="type", tag="HF"):
     repo: Name
     target: MountPoint
     revision: Name | None = None
@@ -88,18 +88,18 @@ class HuggingFaceResource(Record, kw_only=True, tag_field="type", tag="HF"):
     access_token: str | None = msgspec.field(default=None, name="accessToken")
 
 
-class S3Keys(Record, kw_only=True, rename="upper"):
+class S3Keys(Record, frozen=True, kw_only=True, rename="upper"):
     region: str = ""
     access_key_id: str = ""
     secret_access_key: str = ""
 
 
-class S3Bucket(Record, kw_only=True):
+class S3Bucket(Record, frozen=True, kw_only=True):
     url: Name
     files: list[Name] = []
 
 
-class S3Resource(Record, kw_only=True, tag_field="type", tag="S3"):
+class S3Resource(Record, frozen=True, kw_only=True, tag_field="type", tag="S3"):
     target: MountPoint
     url: Name | None = None
     files: list[Name] = []
@@ -109,7 +109,7 @@ class S3Resource(Record, kw_only=True, tag_field="type", tag="S3"):
     keys: S3Keys | None = msgspec.field(default=None, name="IAM")
 
 
-class OllamaResource(Record, kw_only=True, tag_field="type", tag="Ollama"):
+class OllamaResource(Record, frozen=True, kw_only=True, tag_field="type", tag="Ollama"):
     model: Name
     target: MountPoint = "/root/.ollama/models"
 
@@ -117,7 +117,7 @@ class OllamaResource(Record, kw_only=True, tag_field="type", tag="Ollama"):
 Resource = HuggingFaceResource | S3Resource | OllamaResource
 
 
-class RunArgs(Record, kw_only=True):
+class RunArgs(Record, frozen=True, kw_only=True):
     """What containers and host processes have in common."""
 
     cmd: Annotated[Command, Meta(description="A string runs under /bin/sh -c; a list is argv.")] = ""
@@ -159,11 +159,11 @@ class RunArgs(Record, kw_only=True):
         return None if self.required_vram is None else int(self.required_vram * GIB)
 
 
-class ProcessArgs(RunArgs, kw_only=True):
+class ProcessArgs(RunArgs, frozen=True, kw_only=True):
     """A command on the host itself."""
 
 
-class ContainerArgs(RunArgs, kw_only=True):
+class ContainerArgs(RunArgs, frozen=True, kw_only=True):
     """A container on Docker or Podman."""
 
     image: Name
@@ -183,7 +183,7 @@ class ContainerArgs(RunArgs, kw_only=True):
         return [self.aliases] if isinstance(self.aliases, str) else self.aliases
 
 
-class VolumeArgs(Record, kw_only=True):
+class VolumeArgs(Record, frozen=True, kw_only=True):
     """A volume that lasts as long as the job."""
 
     name: Name
@@ -199,4 +199,11 @@ class ChatArgs(msgspec.Struct, frozen=True, kw_only=True):
     for_each: Annotated[list[Any] | None, Meta(description="Makes one call for each %%item%%.")] = None
 
 
-Args = ContainerArgs | VolumeArgs | ProcessArgs | ChatArgs
+class ChatCalls(Record, frozen=True, kw_only=True):
+    """What `ChatArgs` expand to: the body of each request, in input order."""
+
+    requests: list[dict[str, Any]]
+    priority: Priority
+
+
+Args = ContainerArgs | VolumeArgs | ProcessArgs | ChatCalls

@@ -8,7 +8,6 @@ import msgspec
 from msgspec import Meta
 
 from slotwise.jobs.arguments import (
-    Args,
     Argument,
     ChatArgs,
     Command,
@@ -24,7 +23,7 @@ from slotwise.jobs.arguments import (
 from slotwise.limits import DURATION_MS, ID_BYTES
 
 OpType = Literal["container/run", "container/create-volume", "process/run", "inference/chat"]
-ARGS_OF: Final[dict[OpType, type[Args]]] = {
+ARGS_OF: Final[dict[OpType, type[msgspec.Struct]]] = {
     "container/run": ContainerArgs,
     "container/create-volume": VolumeArgs,
     "process/run": ProcessArgs,
@@ -36,18 +35,18 @@ Id = Annotated[
     str,
     Meta(
         max_length=ID_BYTES,
-        pattern=r"^(?!\.\.?$)[^\x00-\x1f\x7f-\x9f]+$",
+        pattern=r"^(?!\.\.?$)[^\x00-\x1f\x7f-\x9f]+$(?!\n)",
         title="a name without control characters",
     ),
 ]
 
 
-class Dependency(Record, kw_only=True):
+class Dependency(Record, frozen=True, kw_only=True):
     id: Id
     condition: Condition | None = None
 
 
-class Placement(Record, kw_only=True):
+class Placement(Record, frozen=True, kw_only=True):
     """Which workers may run the op."""
 
     pool: Name | None = None
@@ -56,15 +55,18 @@ class Placement(Record, kw_only=True):
     resources: dict[Name, Any] = {}
 
 
-class ExecutionRules(Record, kw_only=True):
+class ExecutionRules(Record, frozen=True, kw_only=True):
     """When an op runs, and for how long."""
 
     group: Annotated[Id | None, Meta(description="Groups run one after another.")] = None
     depends_on: Id | list[Id | Dependency] = []
     stop_if_dependent_stops: Annotated[bool, Meta(description="Stop when a dependency ends.")] = False
+    stop_after_dependents: Annotated[
+        bool, Meta(description="End in success once every op that depends on this one has ended.")
+    ] = False
     timeout: Annotated[
         Annotated[float, Meta(gt=0, le=DURATION_MS // 1000)] | None,
-        Meta(description="The seconds that one attempt may run."),
+        Meta(description="The seconds that the op may run."),
     ] = None
     retries: Annotated[Count, Meta(description="How often to run it again after a failure.")] = 0
     lease: Annotated[Name | None, Meta(description="Hold a slot of this resource while running.")] = None
@@ -76,17 +78,17 @@ class ExecutionRules(Record, kw_only=True):
         return [Dependency(id=item) if isinstance(item, str) else item for item in listed]
 
 
-class ResultRule(Record, kw_only=True):
+class ResultRule(Record, frozen=True, kw_only=True):
     regex: str
     streams: list[Literal["stdout", "stderr"]] = msgspec.field(
         default_factory=lambda: ["stdout", "stderr"], name="logType"
     )
 
 
-class Op(Record, kw_only=True):
+class Op(Record, frozen=True, kw_only=True):
     id: Id
     type: OpType
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], Meta(extra={"read_later": dict})] = {}
     """As written, since literals are expanded just before launch."""
     results: Annotated[dict[Name, str | ResultRule], Meta(description="Patterns for lines of output.")] = {}
     execution: ExecutionRules = ExecutionRules()
@@ -99,7 +101,7 @@ class Op(Record, kw_only=True):
         }
 
 
-class Defaults(Record, kw_only=True):
+class Defaults(Record, frozen=True, kw_only=True):
     """What an op gets unless it says otherwise. `env` is merged."""
 
     image: Name | None = None
@@ -110,10 +112,10 @@ class Defaults(Record, kw_only=True):
     variables: Annotated[dict[Name, str], Meta(description="Read as %%global.variables.NAME%%.")] = {}
 
 
-class Definition(Record, kw_only=True):
+class Definition(Record, frozen=True, kw_only=True):
     """A Slotwise job."""
 
-    ops: list[Op]
+    ops: Annotated[list[Op], Meta(extra={"read_later": (list, tuple)})]
     version: str | None = None
     type: str | None = None
     meta: Annotated[Any, Meta(description="Free-form.")] = None

@@ -1,6 +1,6 @@
 """The `[jobs]` table of the configuration file."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -11,6 +11,8 @@ from slotwise.units import Seconds
 class JobSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     retention: Seconds = Seconds(7 * 86_400)
     """How long an ended job, with its logs and stats, is kept."""
+    resume: bool = True
+    """Whether a server that starts goes on with the jobs that it finds unfinished."""
     stop_grace: Seconds = Seconds(10)
     """The time between SIGTERM and SIGKILL."""
     max_parallel: Annotated[int, Meta(ge=1)] = 256
@@ -25,6 +27,10 @@ class JobSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     """Variables that every op gets, unless it sets them itself."""
     container_engine: str | None = None
     """The socket of Docker or Podman. By default: `DOCKER_HOST`, then their usual sockets."""
+    container_network: Literal["bridge", "internal"] = "bridge"
+    """An internal network has no way out, and publishes no ports."""
+    container_host: str | None = None
+    """This machine's address as containers reach it. By default, the gateway of the job's network."""
     publish_host: str = "127.0.0.1"
     """The address on which the ports that containers expose are published."""
     public_address: str | None = None

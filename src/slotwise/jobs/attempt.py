@@ -1,0 +1,199 @@
+"""One attempt at one op: takes what it needs, starts it, watches it, and gives everything back."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final
+
+import msgspec
+
+from slotwise import telemetry
+from slotwise.core.caller import BATCH_BASE, EMBEDDED
+from slotwise.errors import InvalidInput, SlotwiseError, Unavailable
+from slotwise.jobs.arguments import Args, ChatCalls, ProcessArgs, RunArgs
+from slotwise.jobs.definition import Op
+from slotwise.jobs.expansion import launch_args
+from slotwise.jobs.health import HealthWatch
+from slotwise.jobs.messages import Exited, Faulted, Started
+from slotwise.jobs.providers.base import Address, Execution, Launch, Stream
+from slotwise.jobs.results import Matcher
+
+if TYPE_CHECKING:
+    from slotwise.jobs.driver import Driver
+
+FIRST_SAMPLE_S: Final = 0.25
+SAMPLE_INTERVAL_S: Final = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+class Attempt:
+    def __init__(self, driver: Driver, op: Op, number: int, after_version: int) -> None:
+        """Nothing is launched until the store has `after_version`, so a crash cannot undo its conditions."""
+        self._driver, self._facilities, self._op, self._number = driver, driver.facilities, op, number
+        self._results = driver.engine.ops[op.id].results
+        self._log = driver.writer(op.id)
+        self._matcher = Matcher(op.result_rules, self._results) if op.results else None
+        self._execution: Execution | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._watchers: list[asyncio.Task[None]] = []
+        self._launching = True
+        self.halted = False
+        self._exit_code: int | None = None
+        self._error: str | None = None
+        self.task = asyncio.create_task(self._run(after_version))
+        # A task that is cancelled before its first step never runs its own `finally`.
+        self.task.add_done_callback(lambda _: driver.hear(Exited(op.id, self._exit_code, self._error)))
+
+    def halt(self) -> None:
+        if self._launching and not self.halted:
+            self.task.cancel()
+        self.halted = True
+        if self._execution is not None:
+            self._stopping = asyncio.create_task(self._execution.stop(self._facilities.settings.stop_grace))
+            self._execution = None
+
+    async def _run(self, after_version: int) -> None:
+        try:
+            async with AsyncExitStack() as held:
+                try:
+                    await self._facilities.store.flush_patiently(after_version)
+                    args, execution = await self._launch(held)
+                finally:
+                    self._launching = False
+                self._execution = execution
+                if self.halted:  # The provider finished starting it in spite of the cancellation.
+                    self.halt()
+                await self._follow(args, execution)
+        except SlotwiseError as error:
+            self._error = self._error or error.message
+        except Exception as error:
+            logger.exception("An op of %s failed unexpectedly", self._driver.job_id)
+            self._error = f"Slotwise failed unexpectedly ({type(error).__name__}); its log has the details"
+
+    async def _launch(self, held: AsyncExitStack) -> tuple[Args, Execution]:
+        driver, facilities, op = self._driver, self._facilities, self._op
+        provider = facilities.providers.of(op)
+        reach = await driver.site.reach(provider)
+        if op.execution.lease is not None:
+            await self._take_lease(held, op.execution.lease)
+        args = launch_args(driver.plan, op, partial(driver.values.lookup, this_machine=reach.host))
+        priority = args.priority if isinstance(args, ChatCalls) else driver.plan.definition.priority
+        key = held.enter_context(
+            facilities.op_key(driver.record, op.id, driver.plan.unblocks[op.id], priority)
+        )
+        given = {"OPENAI_BASE_URL": reach.base_url, "OPENAI_API_KEY": key}
+        env = facilities.settings.env | {name: value for name, value in given.items() if value}
+        env |= {
+            "SLOTWISE_JOB_ID": driver.job_id,
+            "SLOTWISE_OP_ID": op.id,
+            "SLOTWISE_ATTEMPT": str(self._number),
+        }
+        gpus: list[str] = []
+        if isinstance(args, RunArgs):
+            env |= args.env
+            if args.gpu and op.execution.placement is None:
+                gpus = await self._reserve_gpu(held, args, env)
+        if isinstance(args, ProcessArgs) and op.execution.placement is None:
+            args = msgspec.structs.replace(args, work_dir=driver.site.work_dir(args.work_dir))
+        launch = Launch(
+            job_id=driver.job_id,
+            op_id=op.id,
+            attempt=self._number,
+            args=args,
+            env=env,
+            gpus=gpus,
+            on_output=self._match_output if self._matcher else self._log.feed,
+            on_progress=self._log.info,
+        )
+        return args, await provider.start(launch)
+
+    async def _take_lease(self, held: AsyncExitStack, resource_id: str) -> None:
+        driver, scheduler = self._driver, self._facilities.scheduler
+        assert scheduler is not None
+        owner, priority = driver.record.owner, driver.plan.definition.priority
+        # An op cannot be interrupted and continued, so a batch op is low but not preemptible.
+        rank: dict[str, Any] = (
+            {priority: True}
+            if priority in ("interactive", "verification")
+            else {"base": BATCH_BASE if priority == "batch" else priority}
+        )
+        lease = await held.enter_async_context(
+            scheduler.on_behalf_of(owner.caller if owner else EMBEDDED).lease(
+                resource_id,
+                agent=driver.job_id,
+                mission_id=driver.job_id,
+                execution_id=self._op.id,
+                unblocks_count=driver.plan.unblocks[self._op.id],
+                **rank,
+            )
+        )
+        lease.on_interrupt(lambda: self._fail(f"lost its lease on {resource_id!r}"))
+
+    async def _reserve_gpu(self, held: AsyncExitStack, args: RunArgs, env: dict[str, str]) -> list[str]:
+        if (models := self._facilities.models) is None:
+            raise Unavailable(
+                "an op with `gpu` needs a memory plan: pass `models`, or use `slotwise job run`"
+            )
+        reservation = await held.enter_async_context(models.reserve_gpu(args.vram_bytes))
+        if isinstance(args, ProcessArgs):
+            env |= reservation.env
+        return [str(device) for device in reservation.devices]
+
+    async def _follow(self, args: Args, execution: Execution) -> None:
+        driver, op_id = self._driver, self._op.id
+        runs = args if isinstance(args, RunArgs) else None
+        sampling = asyncio.get_running_loop().call_later(
+            FIRST_SAMPLE_S, lambda: self._watch(self._sample(execution))
+        )
+        try:
+            serves = runs is not None and bool(runs.expose)
+            driver.hear(
+                Started(
+                    op_id, not serves, runs.restart if runs else None, execution.address, execution.handle
+                )
+            )
+            if runs and serves:
+                health = HealthWatch(op_id, runs, execution.address or Address(), driver.hear, self._log.info)
+                self._watch(health.run(self._facilities.settings.health_interval))
+            self._exit_code = await execution.wait()
+        finally:
+            sampling.cancel()
+            for watcher in self._watchers:
+                watcher.cancel()
+            self._execution = None
+            self._log.finish()
+            await (self._stopping or execution.stop(self._facilities.settings.stop_grace))
+        if self._matcher:
+            self._matcher.finish()
+        self._results.update(execution.results)
+
+    def _watch(self, watcher: Coroutine[Any, Any, None]) -> None:
+        self._watchers.append(asyncio.create_task(watcher))
+
+    async def _sample(self, execution: Execution) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            next_at = loop.time() + SAMPLE_INTERVAL_S
+            try:
+                if sample := await execution.stats():
+                    self._log.sample(telemetry.Sample(*msgspec.structs.astuple(sample)))
+            except (SlotwiseError, OSError) as error:
+                logger.debug("No stats for an op of %s: %s", self._driver.job_id, error)
+            await asyncio.sleep(max(0, next_at - loop.time()))
+
+    def _match_output(self, stream: Stream, chunk: bytes) -> None:
+        assert self._matcher is not None
+        self._log.feed(stream, chunk)
+        try:
+            self._matcher.feed(stream, chunk)
+        except InvalidInput as error:
+            self._fail(error.message)
+
+    def _fail(self, error: str) -> None:
+        self._error = self._error or error
+        self._driver.hear(Faulted(self._op.id, error))

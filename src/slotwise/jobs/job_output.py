@@ -1,0 +1,134 @@
+"""The logs and stats of a `Job`."""
+
+import asyncio
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from slotwise.jobs.driver import Driver
+from slotwise.telemetry import LogEntry, LogType, Sample, Stat, Telemetry, Writer
+
+T = TypeVar("T")
+
+
+class JobOutput(ABC):
+    def __init__(self) -> None:
+        self._subscriptions: dict[tuple[str, object], asyncio.Task[None]] = {}
+        self._writers: dict[str, Writer] = {}
+
+    @property
+    @abstractmethod
+    def _driver(self) -> Driver: ...
+
+    @property
+    def _telemetry(self) -> Telemetry:
+        return self._driver.facilities.telemetry
+
+    def add_log(self, op_id: str, message: str, type: LogType = "info") -> None:
+        writer = self._writer(op_id)
+        if type == "container":
+            writer.feed("stdout", message.encode(errors="replace") + b"\n")
+        else:
+            (writer.error if type == "error" else writer.info)(message)
+
+    async def get_logs_by_op(self, op_id: str) -> list[LogEntry]:
+        return await self._logs(op_id=self._driver.op(op_id).id)
+
+    async def get_logs_by_group(self, group: str) -> list[LogEntry]:
+        self._driver.ops_of(group)
+        return await self._logs(group=group)
+
+    async def get_all_logs(self) -> list[LogEntry]:
+        return await self._logs()
+
+    async def follow_logs(self) -> AsyncIterator[LogEntry]:
+        """History and then live entries, up to the job's end."""
+        driver = self._driver
+        async with aclosing(self._telemetry.follow_logs(driver.job_id, until=driver.ended)) as pages:
+            async for page in pages:
+                for entry in page.logs:
+                    yield entry
+
+    def subscribe(
+        self, receiver: Callable[[LogEntry], object], matcher: Callable[[LogEntry], bool] | None = None
+    ) -> None:
+        """Passes what `follow_logs` gives to `receiver`, which may be async. A slow one never slows an op."""
+        self.unsubscribe(receiver)
+        self._subscriptions["logs", receiver] = asyncio.create_task(
+            _relay(self.follow_logs(), receiver, matcher)
+        )
+
+    def unsubscribe(self, receiver: Callable[[LogEntry], object]) -> None:
+        if task := self._subscriptions.pop(("logs", receiver), None):
+            task.cancel()
+
+    def add_stat(self, op_id: str, sample: Sample, timestamp_ms: int | None = None) -> None:
+        self._writer(op_id).sample(sample, timestamp_ms=timestamp_ms)
+
+    async def get_stats_by_op(self, op_id: str) -> list[Stat]:
+        return await self._telemetry.read_stats(self._driver.job_id, op_id=self._driver.op(op_id).id)
+
+    async def get_all_stats(self) -> list[Stat]:
+        return await self.query_stats()
+
+    async def query_stats(
+        self, start: int | None = None, end: int | None = None, interval_ms: int | None = None
+    ) -> list[Stat]:
+        """The bounds are Unix milliseconds, and inclusive."""
+        job_id = self._driver.job_id
+        return await self._telemetry.read_stats(job_id, start_ms=start, end_ms=end, interval_ms=interval_ms)
+
+    async def get_latest_stat_per_op(self, since: int = 0) -> list[Stat]:
+        return await self._telemetry.latest_stats(self._driver.job_id, since_ms=since)
+
+    async def follow_stats(self) -> AsyncIterator[Stat]:
+        driver = self._driver
+        async with aclosing(self._telemetry.follow_stats(driver.job_id, until=driver.ended)) as batches:
+            async for batch in batches:
+                for stat in batch:
+                    yield stat
+
+    def subscribe_stats(
+        self, receiver: Callable[[Stat], object], matcher: Callable[[Stat], bool] | None = None
+    ) -> None:
+        self.unsubscribe_stats(receiver)
+        self._subscriptions["stats", receiver] = asyncio.create_task(
+            _relay(self.follow_stats(), receiver, matcher)
+        )
+
+    def unsubscribe_stats(self, receiver: Callable[[Stat], object]) -> None:
+        if task := self._subscriptions.pop(("stats", receiver), None):
+            task.cancel()
+
+    def _writer(self, op_id: str) -> Writer:
+        """Samples keep their order only within one writer."""
+        if op_id not in self._writers:
+            self._writers[op_id] = self._driver.writer(self._driver.op(op_id).id)
+        return self._writers[op_id]
+
+    async def _end_subscriptions(self, patience_s: float) -> None:
+        """Receivers get this long to take what they have not yet seen."""
+        tasks, self._subscriptions = list(self._subscriptions.values()), {}
+        if tasks:
+            await asyncio.wait(tasks, timeout=patience_s)
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _logs(self, **filters: Any) -> list[LogEntry]:
+        page = await self._telemetry.read_logs(self._driver.job_id, **filters)
+        logs = page.logs
+        while page.has_more:
+            page = await self._telemetry.read_logs(self._driver.job_id, after=page.next_after, **filters)
+            logs += page.logs
+        return logs
+
+
+async def _relay(
+    source: AsyncIterator[T], receiver: Callable[[T], object], matcher: Callable[[T], bool] | None
+) -> None:
+    async for item in source:
+        if (matcher is None or matcher(item)) and inspect.isawaitable(sent := receiver(item)):
+            await sent

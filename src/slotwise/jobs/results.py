@@ -1,0 +1,103 @@
+"""Finds an op's results in its output, line by line as it arrives."""
+
+import re
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Final
+
+import regex
+
+from slotwise.errors import InvalidInput
+from slotwise.jobs.definition import ResultRule
+from slotwise.jobs.problems import show
+from slotwise.limits import MIB
+from slotwise.units import format_size
+
+RESULTS_PER_OP: Final = 256
+RESULT_BYTES: Final = 16 * MIB
+"""Of all the results of one op, counting 8 more for each value."""
+MATCHED_LINE_BYTES: Final = MIB
+PATTERN_SIZE: Final = 100_000
+"""With its counted repeats written out, as the compiler does."""
+MATCH_CPU_S: Final = 0.25
+"""For one read of output. Matching runs on the event loop, so this bounds how long a pattern can hold it."""
+MATCH_CPU_PER_LINE_S: Final = 10e-6
+
+_PATTERN_TOKEN = re.compile(
+    r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|\{([0-9]{1,12})[0-9]*(?:,[0-9]*)?\}|.", re.DOTALL
+)
+
+
+@lru_cache(maxsize=1024)
+def compile_pattern(pattern: str) -> "regex.Pattern[str]":
+    if len(pattern) > PATTERN_SIZE or _unrolled_size(pattern) > PATTERN_SIZE:
+        raise InvalidInput(f"the pattern is too large: with its repeats it passes {PATTERN_SIZE} items")
+    try:
+        return regex.compile(pattern)
+    except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
+        raise InvalidInput(f"the pattern {show(pattern)} is invalid: {error}") from None
+
+
+def _unrolled_size(pattern: str) -> int:
+    sizes, last = [0], 0
+    for token in _PATTERN_TOKEN.finditer(pattern):
+        if token[0] == "(":
+            sizes.append(0)
+        elif token[1]:
+            repeated = min(last * max(int(token[1]), 1), PATTERN_SIZE + 1)
+            sizes[-1] += repeated - last
+            last = repeated
+        else:
+            last = sizes.pop() if token[0] == ")" and len(sizes) > 1 else 1
+            sizes[-1] += last
+    return sum(sizes)
+
+
+class Matcher:
+    """Adds to `results` in place. After `feed` or `finish` has raised `InvalidInput`, it ignores the rest."""
+
+    def __init__(self, rules: Mapping[str, ResultRule], results: dict[str, list[str]]) -> None:
+        self._rules = [
+            (name, compile_pattern(rule.regex), rule.streams, results.setdefault(name, []))
+            for name, rule in rules.items()
+        ]
+        self._unfinished = {stream: bytearray() for rule in rules.values() for stream in rule.streams}
+        self._bytes_left = RESULT_BYTES
+
+    def feed(self, stream: str, chunk: bytes) -> None:
+        if (unfinished := self._unfinished.get(stream)) is None:  # type: ignore[call-overload]
+            return
+        lines, newline, rest = chunk.rpartition(b"\n")
+        if newline:
+            text = (unfinished + lines).decode(errors="replace")
+            unfinished.clear()
+            self._match(stream, text.split("\n"))
+        unfinished += rest[: MATCHED_LINE_BYTES - len(unfinished)]
+
+    def finish(self) -> None:
+        """Matches a last line that has no newline."""
+        for stream in [stream for stream, unfinished in self._unfinished.items() if unfinished]:
+            self.feed(stream, b"\n")
+
+    def _match(self, stream: str, lines: list[str]) -> None:
+        deadline = time.thread_time() + MATCH_CPU_S + MATCH_CPU_PER_LINE_S * len(lines) * len(self._rules)
+        for name, pattern, streams, values in self._rules:
+            if stream not in streams:
+                continue
+            try:
+                for line in lines:
+                    if time.thread_time() > deadline:
+                        raise TimeoutError
+                    if match := pattern.search(line.removesuffix("\r"), timeout=MATCH_CPU_S):
+                        found = (match[0], *match.groups(""))
+                        values += found
+                        self._bytes_left -= sum(map(len, found)) + 8 * len(found)
+                        if self._bytes_left < 0:
+                            raise self._give_up(name, f"passes the limit of {format_size(RESULT_BYTES)}")
+            except (TimeoutError, MemoryError):
+                raise self._give_up(name, "has a pattern that takes too long; simplify it") from None
+
+    def _give_up(self, name: str, reason: str) -> InvalidInput:
+        self._unfinished.clear()
+        return InvalidInput(f"the result {show(name)} {reason}")

@@ -1,0 +1,175 @@
+"""The jobs of a server: takes them in, finds them, goes on with them after a crash, and removes old ones."""
+
+import asyncio
+import hashlib
+import logging
+import shutil
+import time
+from typing import Any, Final
+
+import msgspec
+
+from slotwise.auth import Grant
+from slotwise.errors import Conflict, NotFound, QueueFull, SlotwiseError, Unavailable
+from slotwise.jobs.driver import Driver
+from slotwise.jobs.facilities import Facilities
+from slotwise.jobs.permissions import check_may_run, may_see
+from slotwise.jobs.plan import Plan
+from slotwise.jobs.problems import show
+from slotwise.jobs.store import JobRecord, new_job_id
+
+RUNNING_JOBS: Final = 500
+SWEEP_INTERVAL_S: Final = 60.0
+
+logger = logging.getLogger(__name__)
+
+
+class JobService:
+    def __init__(self, facilities: Facilities) -> None:
+        self.facilities = facilities
+        self._store = facilities.store
+        self._drivers: dict[str, Driver] = {}
+        self._deleting: set[str] = set()
+        self._sweeper: asyncio.Task[None] | None = None
+        self._suspending: asyncio.Future[Any] | None = None
+
+    async def open(self) -> None:
+        resume = self.facilities.settings.resume
+        unfinished = await asyncio.to_thread(self._store.records, lambda job: resume and not job.state.ended)
+        for record in reversed(unfinished):
+            try:
+                self.take(record.job_id)
+            except SlotwiseError as error:
+                logger.warning("Not resuming %s: %s", record.job_id, error)
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    def suspend(self) -> "asyncio.Future[Any]":
+        """Ends every running op and takes no more work. The jobs go on at the next start."""
+        if self._suspending is None:
+            self._suspending = asyncio.gather(*(driver.suspend() for driver in self._drivers.values()))
+        return self._suspending
+
+    async def close(self) -> None:
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+            await asyncio.wait([self._sweeper])
+        await self.suspend()
+        await self.facilities.providers.close()
+        await self._store.close()
+
+    async def submit(
+        self, plan: Plan, grant: Grant, *, base_dir: str | None = None, idempotency_key: str | None = None
+    ) -> tuple[Driver, bool]:
+        """The job, and whether it is new. It is stored before it starts."""
+        check_may_run(grant, plan)
+        if len(self._drivers) >= RUNNING_JOBS:
+            raise QueueFull(
+                f"{RUNNING_JOBS} jobs are running, which is the limit; try again", code="too_many_jobs"
+            )
+        definition = msgspec.json.encode(plan.definition)
+        record = JobRecord(
+            job_id=new_job_id(),
+            created_at_ms=time.time_ns() // 1_000_000,
+            project=grant.application_id,
+            op_count=len(plan.ops),
+            owner=grant,
+            base_dir=base_dir,
+            retention_s=float(self.facilities.settings.retention),
+        )
+        if idempotency_key is not None:
+            record.idempotency_key = _digest([grant.tenant_id, str(grant.subject), ascii(idempotency_key)])
+            record.digest = _digest([plan.definition, base_dir])
+        # A caller who hangs up must not leave a job that is stored and never started.
+        driver = await asyncio.shield(self._admit(record, plan, definition))
+        if driver.record.digest != record.digest:
+            message = f"this Idempotency-Key was used for another definition, which is {driver.job_id}"
+            raise Conflict(message, code="idempotency_key_reused")
+        await driver.settled()
+        return driver, driver.job_id == record.job_id
+
+    def find(self, job_id: str, grant: Grant | None = None) -> Driver:
+        """The job, for looking at."""
+        driver = self._drivers.get(job_id)
+        record = driver.record if driver else self._store.record(job_id)
+        if record and job_id not in self._deleting and (grant is None or may_see(grant, record)):
+            if driver:
+                return driver
+            if stored := self._store.load(job_id):
+                return Driver(self.facilities, stored[0], Plan(stored[1]), stored[2])
+        raise NotFound(f"there is no job {show(job_id)}", code="unknown_job")
+
+    def take(self, job_id: str) -> Driver:
+        """The job, for controlling: it is run here from now on, if it has anything left to run."""
+        if self._suspending is not None:
+            raise Unavailable("the server is stopping; its jobs go on when it starts again")
+        driver = self.find(job_id)
+        if job_id not in self._drivers and not driver.record.state.ended:
+            self._adopt(driver)
+        return driver
+
+    async def restart(self, job_id: str, op_id: str) -> Driver:
+        """Restarts an op, which sets a job that has ended going again."""
+        while (driver := self.take(job_id)).changing:
+            await driver.steady()
+        driver.claim()
+        self._adopt(driver)
+        await driver.restart_ops([op_id])
+        return driver
+
+    async def list(self, grant: Grant, *, status: str | None, after: str, limit: int) -> list[JobRecord]:
+        def wanted(job: JobRecord) -> bool:
+            return may_see(grant, job) and status in (None, job.state.status)
+
+        return await asyncio.to_thread(self._store.records, wanted, after, limit)
+
+    async def delete(self, job_id: str) -> Driver:
+        """Stops the job if it runs, and removes it with its logs, its stats and its scratch folder."""
+        while not (driver := self.find(job_id)).ended.is_set():
+            await self.take(job_id).stop()
+        await asyncio.shield(self._remove(driver.record))
+        return driver
+
+    async def _admit(self, record: JobRecord, plan: Plan, definition: bytes) -> Driver:
+        stored = await asyncio.to_thread(self._store.create, record, definition)
+        if stored is record and self._suspending is None and record.job_id not in self._drivers:
+            self._adopt(Driver(self.facilities, record, plan, {}))
+        return self.find(stored.job_id)
+
+    def _adopt(self, driver: Driver) -> None:
+        driver.start()
+        self._drivers[driver.job_id] = driver
+        driver.on_ended = lambda: self._drivers.pop(driver.job_id, None)
+
+    async def _remove(self, record: JobRecord) -> None:
+        self._deleting.add(record.job_id)
+        try:
+            # The record goes last, so that what a crash interrupts is found and removed again.
+            self.facilities.telemetry.delete(record.job_id)
+            await self.facilities.telemetry.flush()
+            await asyncio.to_thread(
+                shutil.rmtree, self.facilities.scratch_dir(record.job_id), ignore_errors=True
+            )
+            await asyncio.to_thread(self._store.delete, record)
+        finally:
+            self._deleting.discard(record.job_id)
+
+    async def _sweep(self) -> None:
+        while True:
+            try:
+                for found in await asyncio.to_thread(self._store.records, self._is_old):
+                    record = self._store.record(found.job_id)  # It may have been restarted since.
+                    if record and self._is_old(record) and record.job_id not in self._drivers:
+                        await self._remove(record)
+            except SlotwiseError as error:
+                logger.warning("Cannot remove old jobs: %s", error)
+            await asyncio.sleep(min(SWEEP_INTERVAL_S, max(self.facilities.settings.retention / 2, 0.25)))
+
+    def _is_old(self, job: JobRecord) -> bool:
+        settings = self.facilities.settings
+        # A server that leaves others' unfinished jobs alone does not cut their retention short either.
+        retention_s = settings.retention if settings.resume else max(settings.retention, job.retention_s)
+        return job.state.ended and (job.state.ended_at_ms or 0) <= (time.time() - retention_s) * 1000
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

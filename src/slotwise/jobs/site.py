@@ -1,0 +1,99 @@
+"""What the ops of one job share: each provider's set-up, and a way to the gateway from it."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from slotwise.errors import SlotwiseError, StorageError
+from slotwise.jobs.facilities import Facilities
+from slotwise.jobs.plan import Plan
+from slotwise.jobs.providers.base import Provider
+from slotwise.jobs.states import OpState
+from slotwise.jobs.store import JobRecord
+
+logger = logging.getLogger(__name__)
+
+
+class Reach(NamedTuple):
+    """How the ops of one provider reach this machine."""
+
+    host: str | None
+    """None if they are on its loopback."""
+    base_url: str | None
+
+
+class Site:
+    def __init__(self, facilities: Facilities, record: JobRecord, plan: Plan) -> None:
+        self._facilities, self._record, self._plan = facilities, record, plan
+        self._reaches: dict[Provider, Reach] = {}
+        self._listeners = AsyncExitStack()
+        self._setting_up: dict[Provider, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._base_dir = record.base_dir
+
+    async def inspect(self, ops: Mapping[str, OpState], *, resuming: bool) -> dict[str, str]:
+        """Ends what a crash left running. Returns the ops whose provider cannot work, with the reason."""
+        refused: dict[str, str] = {}
+        for provider, op_ids in self._ops_by_provider().items():
+            try:
+                await provider.check()
+                if resuming:
+                    handles = [handle for op_id in op_ids if (handle := ops[op_id].handle)]
+                    await provider.recover(self._record.job_id, handles)
+            except SlotwiseError as error:
+                refused |= dict.fromkeys(op_ids, error.message)
+        return refused
+
+    async def reach(self, provider: Provider) -> Reach:
+        """Sets the provider up for the job, the first time."""
+        if provider not in self._reaches:
+            async with self._setting_up[provider]:
+                if provider not in self._reaches:
+                    self._reaches[provider] = await self._set_up(provider)
+        return self._reaches[provider]
+
+    def work_dir(self, written: str | None) -> str:
+        if self._base_dir is None:
+            scratch = self._facilities.scratch_dir(self._record.job_id)
+            try:
+                scratch.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise StorageError(f"cannot make {scratch}: {error.strerror}") from None
+            self._base_dir = str(scratch)
+        return str(Path(self._base_dir) / written) if written else self._base_dir
+
+    async def leave(self) -> None:
+        """Closes the listeners, and leaves the rest for when the job goes on."""
+        self._reaches.clear()
+        await self._listeners.aclose()
+
+    async def clean_up(self) -> None:
+        await self.leave()
+        for provider in self._ops_by_provider():
+            try:
+                await provider.clean_up(self._record.job_id)
+            except Exception as error:  # The job must end all the same.
+                if not self._record.state.error:
+                    logger.warning("Cannot clean up after %s: %s", self._record.job_id, error)
+
+    async def _set_up(self, provider: Provider) -> Reach:
+        facilities = self._facilities
+        host = await provider.set_up(self._record.job_id)
+        if host is None or facilities.listen is None:
+            return Reach(host, facilities.base_url)
+        try:
+            port = await self._listeners.enter_async_context(facilities.listen(host))
+        except SlotwiseError as error:
+            # A rootless engine keeps its networks out of our reach. Most containers never call a model.
+            logger.warning("The containers of %s cannot call models: %s", self._record.job_id, error)
+            return Reach(host, None)
+        return Reach(host, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+
+    def _ops_by_provider(self) -> dict[Provider, list[str]]:
+        ops = defaultdict(list)
+        for op in self._plan.ops.values():
+            ops[self._facilities.providers.of(op)].append(op.id)
+        return ops

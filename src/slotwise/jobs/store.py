@@ -1,0 +1,278 @@
+"""Jobs in LMDB.
+
+| Table         | Key                  | Value                                   |
+|---------------|----------------------|-----------------------------------------|
+| `jobs`        | job id               | `JobRecord`                             |
+| `definitions` | job id               | the definition, as validation left it   |
+| `ops`         | job id, op's index   | `OpState`, so a change writes one op    |
+| `events`      | job id, last seq     | the events of one commit                |
+| `keys`        | an idempotency key   | job id                                  |
+
+Values are JSON. Changes gather on the event loop, and a thread commits them together.
+"""
+
+import asyncio
+import fcntl
+import logging
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, Final
+
+import msgspec
+
+from slotwise.auth import Grant
+from slotwise.errors import Conflict, StorageError
+from slotwise.jobs.definition import Definition
+from slotwise.jobs.states import JobState, OpState
+from slotwise.ledger.environment import Environment
+
+EVENTS_KEPT: Final = 100_000
+PAUSE_S: Final = 0.02
+"""Between commits that nobody waits for."""
+RETRY_S: Final = 1.0
+
+JOB_ID: Final = re.compile(r"[a-z0-9][a-z0-9-]{0,47}")
+Event = dict[str, Any]
+
+logger = logging.getLogger(__name__)
+_encode = msgspec.json.Encoder().encode
+
+
+class JobRecord(msgspec.Struct, kw_only=True):
+    job_id: str
+    created_at_ms: int
+    project: str
+    op_count: int
+    owner: Grant | None = None
+    """The grant that submitted the job. A program that opened the data directory itself has none."""
+    base_dir: str | None = None
+    """Where relative working directories start."""
+    retention_s: float = 0
+    """What its runner was configured with, for a process that does not know that configuration."""
+    idempotency_key: str | None = None
+    digest: str = ""
+    state: JobState = msgspec.field(default_factory=JobState)
+    current_group: str | None = None
+    last_event: int = 0
+
+
+def new_job_id() -> str:
+    """Ids sort by the time at which they were made."""
+    return f"job-{time.time_ns() // 1000:013x}{secrets.token_hex(3)}"
+
+
+@dataclass(slots=True)
+class _Changes:
+    record: JobRecord
+    ops: dict[int, OpState] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+
+
+class JobStore:
+    def __init__(self, data_dir: Path) -> None:
+        self.folder = data_dir / "jobs"
+        self._environment = Environment.open(
+            self.folder, version=1, tables=("jobs", "definitions", "ops", "events", "keys")
+        )
+        self.version = 0
+        """Counts calls of `save`."""
+        self._failure: StorageError | None = None
+        self._stored_version = 0
+        self._changes: dict[str, _Changes] = {}
+        self._writer: asyncio.Task[None] | None = None
+        self._committed = asyncio.Event()
+        self._wake: asyncio.Future[None] | None = None
+
+    async def close(self) -> None:
+        with suppress(StorageError):
+            await self.flush()
+        if self._writer is not None:
+            self._writer.cancel()
+            await asyncio.wait([self._writer])
+        self.release()
+
+    def release(self) -> None:
+        """Closes a store that nothing was saved to."""
+        self._environment.close()
+
+    def claim(self, job_id: str) -> IO[bytes]:
+        """Only the process that holds the returned file open may run the job."""
+        try:
+            (self.folder / "claims").mkdir(exist_ok=True)
+            file = (self.folder / "claims" / job_id).open("ab")
+        except OSError as error:
+            raise self._environment.failure("write", error) from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise Conflict(f"{job_id} is being run by another program", code="job_claimed") from None
+        return file
+
+    def create(self, record: JobRecord, definition: bytes) -> JobRecord:
+        """Waits for the disk. If the id or the idempotency key is taken, returns the job that has it."""
+        tables, job_id = self._environment.tables, record.job_id.encode()
+        with self._environment.write() as txn:
+            key = (record.idempotency_key or "").encode()
+            earlier = (key and txn.get(key, db=tables["keys"])) or job_id
+            if row := txn.get(earlier, db=tables["jobs"]):
+                return msgspec.json.decode(row, type=JobRecord)
+            if key:
+                txn.put(key, job_id, db=tables["keys"])
+            txn.put(job_id, _encode(record), db=tables["jobs"])
+            txn.put(job_id, definition, db=tables["definitions"])
+        return record
+
+    def delete(self, record: JobRecord) -> None:
+        """Waits for the disk."""
+        tables, job_id = self._environment.tables, record.job_id.encode()
+        with self._environment.write() as txn:
+            for table in ("jobs", "definitions"):
+                txn.delete(job_id, db=tables[table])
+            for table in ("ops", "events"):
+                _delete_below(txn.cursor(tables[table]), record.job_id, 2**63)
+            if record.idempotency_key:
+                txn.delete(record.idempotency_key.encode(), db=tables["keys"])
+        (self.folder / "claims" / record.job_id).unlink(missing_ok=True)
+
+    def record(self, job_id: str) -> JobRecord | None:
+        if not JOB_ID.fullmatch(job_id):
+            return None
+        with self._environment.read() as txn:
+            row = txn.get(job_id.encode(), db=self._environment.tables["jobs"])
+        return msgspec.json.decode(row, type=JobRecord) if row else None
+
+    def records(
+        self, wanted: Callable[[JobRecord], bool], before: str = "", limit: int = 0
+    ) -> list[JobRecord]:
+        """Newest first."""
+        found = []
+        with self._environment.read() as txn:
+            cursor = txn.cursor(self._environment.tables["jobs"])
+            if cursor.prev() if before and cursor.set_range(before.encode()) else cursor.last():
+                for row in cursor.iterprev(keys=False):
+                    if wanted(record := msgspec.json.decode(row, type=JobRecord)):
+                        found.append(record)
+                        if len(found) == limit:
+                            break
+        return found
+
+    def load(self, job_id: str) -> tuple[JobRecord, Definition, dict[str, OpState]] | None:
+        if not JOB_ID.fullmatch(job_id):
+            return None
+        tables = self._environment.tables
+        with self._environment.read() as txn:
+            if not (row := txn.get(job_id.encode(), db=tables["jobs"])):
+                return None
+            definition = msgspec.json.decode(
+                txn.get(job_id.encode(), db=tables["definitions"]), type=Definition
+            )
+            ops = [
+                msgspec.json.decode(op, type=OpState) for op in _rows(txn.cursor(tables["ops"]), job_id, 0)
+            ]
+        return msgspec.json.decode(row, type=JobRecord), definition, {op.id: op for op in ops}
+
+    def events(self, job_id: str, after: int) -> list[Event]:
+        """The next few committed events."""
+        with self._environment.read() as txn:
+            row = next(_rows(txn.cursor(self._environment.tables["events"]), job_id, after + 1), b"[]")
+        return [event for event in msgspec.json.decode(row) if event["seq"] > after]
+
+    def save(self, record: JobRecord, ops: Iterable[tuple[int, OpState]], events: Iterable[Event]) -> None:
+        """Notes what has changed. The states are read when the commit begins, between two steps."""
+        changes = self._changes.get(record.job_id) or self._changes.setdefault(
+            record.job_id, _Changes(record)
+        )
+        changes.record = record
+        changes.ops.update(ops)
+        changes.events += events
+        self.version += 1
+        if self._writer is None:
+            self._writer = asyncio.create_task(self._write())
+
+    async def flush(self) -> None:
+        """Returns once all that was saved so far is on disk, or raises `StorageError`."""
+        version = self.version
+        while self._stored_version < version:
+            if self._failure:
+                raise self._failure
+            self._hurry()
+            await self.next_commit()
+
+    async def flush_patiently(self, version: int) -> None:
+        """Returns once `version` is on disk, however long the disk stays full."""
+        while self._stored_version < version:
+            self._hurry()
+            await self.next_commit()
+
+    async def next_commit(self) -> None:
+        await self._committed.wait()
+
+    def _hurry(self) -> None:
+        if self._wake is not None and not self._wake.done():
+            self._wake.set_result(None)
+
+    async def _write(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._changes:
+            batch, self._changes, version = self._changes, {}, self.version
+            self._wake = loop.create_future()
+            try:
+                await loop.run_in_executor(None, self._commit, [_snapshot(each) for each in batch.values()])
+                self._stored_version, self._failure = version, None
+            except StorageError as error:
+                if self._failure is None:
+                    logger.error("Jobs wait until their state can be stored: %s", error)
+                self._failure, later, self._changes = error, self._changes, batch
+                for changes in later.values():
+                    self.save(changes.record, changes.ops.items(), changes.events)
+            self._committed.set()
+            self._committed.clear()
+            if self._failure:
+                await asyncio.sleep(RETRY_S)
+            else:
+                pause = loop.call_later(PAUSE_S, self._hurry)
+                await self._wake
+                pause.cancel()
+        self._writer = None
+
+    def _commit(self, snapshots: list[tuple[str, int, list[tuple[str, bytes, bytes]]]]) -> None:
+        tables = self._environment.tables
+        with self._environment.write() as txn:
+            for job_id, last_event, rows in snapshots:
+                for table, key, value in rows:
+                    txn.put(key, value, db=tables[table])
+                if last_event > EVENTS_KEPT:
+                    _delete_below(txn.cursor(tables["events"]), job_id, last_event - EVENTS_KEPT)
+
+
+def _snapshot(changes: _Changes) -> tuple[str, int, list[tuple[str, bytes, bytes]]]:
+    job_id = changes.record.job_id
+    rows = [("jobs", job_id.encode(), _encode(changes.record))]
+    rows += (("ops", _key(job_id, index), _encode(op)) for index, op in changes.ops.items())
+    if changes.events:
+        rows.append(("events", _key(job_id, changes.events[-1]["seq"]), _encode(changes.events)))
+    return job_id, changes.record.last_event, rows
+
+
+def _key(job_id: str, number: int) -> bytes:
+    return b"%s/%016x" % (job_id.encode(), number)
+
+
+def _rows(cursor: Any, job_id: str, first: int) -> Iterator[bytes]:
+    if cursor.set_range(_key(job_id, first)):
+        for key, value in cursor:
+            if key > _key(job_id, 2**63):
+                return
+            yield value
+
+
+def _delete_below(cursor: Any, job_id: str, number: int) -> None:
+    cursor.set_range(_key(job_id, 0))
+    while _key(job_id, 0) <= cursor.key() < _key(job_id, number):
+        cursor.delete()
