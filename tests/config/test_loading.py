@@ -57,7 +57,7 @@ def test_values_get_their_types_and_paths_start_at_the_file(read, tmp_path):
     config = read(SAMPLE)
     assert (config.server.port, config.data_dir) == (9000, tmp_path / "état partagé")
     assert (config.policy.aging_interval_ms, config.runners.memory_budget) == (500, 20 << 30)
-    assert (config.models["smol"].keep_alive, config.models["smol"].policy) == (300, {"history": 7})
+    assert (config.models["smol"].keep_alive, config.models["smol"].policy.history) == (300, 7)
     assert config.resources["team/gpu0"].capacity == 1
     assert read("").policy is None
 

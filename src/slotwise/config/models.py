@@ -5,22 +5,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
-from slotwise.admission.types import ResourceSettings
-from slotwise.config.conversion import BadSetting, to_path, to_struct
+from slotwise.config.conversion import BadSetting, to_path
 from slotwise.config.settings import Config
 from slotwise.config.toml_file import KeyPath
 from slotwise.documents import nearest
 from slotwise.errors import InvalidInput
 from slotwise.runners.models.weights import open_weights
 from slotwise.runners.names import default_ollama_store, locate, model_name, parse_repository
-from slotwise.runners.settings import QUEUE_FIELDS, ModelSettings
+from slotwise.runners.settings import ModelSettings
 
 
 def with_checked_models(config: Config, folder: Path) -> Config:
-    """Makes paths absolute, and checks what a model passes on to the scheduler."""
+    """Makes paths absolute, and checks that the files are there."""
     with _blaming(("runners", "executable")):
         runners = replace(config.runners, executable=_program(config.runners.executable, folder))
     if runners.ollama_store is not None:
@@ -63,12 +61,7 @@ def _checked(name: str, settings: ModelSettings, folder: Path) -> ModelSettings:
         executable = _program(settings.executable, folder)
     if settings.mmproj is not None and not os.access(settings.mmproj, os.R_OK):
         raise BadSetting((*key, "mmproj"), _missing(settings.mmproj))
-    queue = {
-        field: value for field in (*QUEUE_FIELDS, "policy") if (value := getattr(settings, field)) is not None
-    }
-    resource = to_struct({"capacity": settings.parallel, **queue}, ResourceSettings, folder, key)
-    queue = {field: msgspec.to_builtins(getattr(resource, field)) for field in queue}
-    return replace(settings, source=source, executable=executable, **queue)
+    return replace(settings, source=source, executable=executable)
 
 
 def _locate(source: str, folder: Path) -> str:
