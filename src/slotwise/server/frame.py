@@ -26,7 +26,7 @@ from slotwise.server.sockets import Sockets, bind, bind_all
 from slotwise.telemetry import Telemetry
 
 EVERY_WORKER: Final = ("health", "admission", "grants")
-LEADER_ONLY: Final = ("runners", "gateway", "jobs")
+LEADER_ONLY: Final = ("runners", "explain", "gateway", "jobs")
 FIXED_AT_START: Final = (
     "host",
     "port",
