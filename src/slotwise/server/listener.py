@@ -1,25 +1,35 @@
-"""Accepts connections on a socket and gives each to a protocol."""
+"""Accepts connections on a socket, and gives each to the lane or straight to aiohttp."""
 
 import asyncio
 import socket
 import ssl
-from collections.abc import Callable
 
 from aiohttp import web
 
+from slotwise.server.calls import stopping_error
 from slotwise.server.gate import Gate
+from slotwise.server.lane import Lane
 from slotwise.server.parts import Parts
 from slotwise.server.sockets import BACKLOG
 
+_stoppers: set[asyncio.Task[None]] = set()
 
-def protocol_factory(http: web.Server, parts: Parts, gate: Gate) -> Callable[[], asyncio.BaseProtocol]:
-    """What meets a new connection. Whatever stands in front of `http` must decide access with `gate`."""
-    return http
+
+async def _stop_in_time(lane: Lane, parts: Parts) -> None:
+    await parts.stopping.wait()
+    lane.stop(stopping_error())
 
 
 async def accept(
     sock: socket.socket, runner: web.AppRunner, parts: Parts, gate: Gate, tls: ssl.SSLContext | None = None
 ) -> asyncio.Server:
+    """A job's own listener serves model calls only, and the lane keeps no access log: neither gets one."""
     assert runner.server is not None
-    factory = protocol_factory(runner.server, parts, gate)
-    return await asyncio.get_running_loop().create_server(factory, sock=sock, backlog=BACKLOG, ssl=tls)
+    loop = asyncio.get_running_loop()
+    if gate is not parts.gate or parts.config.server.access_log:
+        return await loop.create_server(runner.server, sock=sock, backlog=BACKLOG, ssl=tls)
+    lane = Lane(runner.server, parts.scheduler.desk, gate)
+    stopper = loop.create_task(_stop_in_time(lane, parts))
+    _stoppers.add(stopper)
+    stopper.add_done_callback(_stoppers.discard)
+    return await loop.create_server(lane, sock=sock, backlog=BACKLOG, ssl=tls)

@@ -1,0 +1,341 @@
+"""The HTTP lane: a protocol that answers plain admission calls itself, in front of aiohttp on the same port.
+
+At anything else, including whatever would be refused before it reached the scheduler, it hands the connection
+and its unread bytes to aiohttp for good. It therefore only ever makes a call faster, never different.
+"""
+
+cimport cython
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t
+from libc.string cimport memcmp, memcpy
+from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
+
+from slotwise.core.call cimport Call, new_call
+
+import re
+from urllib.parse import parse_qsl
+
+import orjson
+
+from slotwise import limits
+from slotwise.core.caller import ANONYMOUS
+from slotwise.errors import InvalidInput, SlotwiseError
+from slotwise.server.admission_calls import BODY_LIMITS, LOOKUP_PREFIX, PREFIX, lookup_body
+from slotwise.server.gate import ADMISSION
+from slotwise.server.replies import error_reply
+
+
+cdef extern from "http_head.h" nogil:
+    ctypedef enum sw_verdict:
+        SW_HEAD_PLAIN
+        SW_HEAD_INCOMPLETE
+        SW_HEAD_ODD
+
+    ctypedef struct sw_span:
+        const char* data
+        size_t size
+
+    ctypedef struct sw_head:
+        bint is_post
+        sw_span target, host, authorization, api_key
+        size_t head_bytes, body_bytes
+
+    sw_verdict sw_scan_head(const char* data, size_t size, size_t max_bytes, sw_head* head)
+
+
+cdef enum:
+    # How long a connection goes by one verdict of the gate, while its headers stay the same.
+    VERDICT_MS = 100
+    # Past these, a pipelining client is not read from until it has been answered.
+    MAX_UNANSWERED = 256
+    MAX_UNREAD_BYTES = 1 << 18
+    SWEEPS_PER_TIMEOUT = 4
+
+cdef size_t max_head_bytes = limits.HEAD_BYTES
+cdef object loads = orjson.loads, dumps = orjson.dumps
+cdef dict POSTS = {(PREFIX + op).encode(): (op, limit) for op, limit in BODY_LIMITS.items()}
+cdef object LOOKUP = re.compile(rf"{LOOKUP_PREFIX}(\w[\w.:@~-]*)(?:\?([\w.:@~=&-]*))?", re.ASCII)
+
+# A reply's head goes up to the value of its last header.
+cdef bytes OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: "
+
+
+cdef bytes message(bytes head, bytes body):
+    cdef char[24] length
+    cdef Py_ssize_t start = sizeof(length) - 4, rest = len(body)
+    memcpy(length + start, b"\r\n\r\n", 4)
+    while rest:
+        start -= 1
+        length[start], rest = ord("0") + rest % 10, rest // 10
+    cdef Py_ssize_t middle = sizeof(length) - start
+    cdef bytes whole = PyBytes_FromStringAndSize(NULL, len(head) + middle + len(body))
+    cdef char* out = PyBytes_AS_STRING(whole)
+    memcpy(out, <char*>head, len(head))
+    memcpy(out + len(head), length + start, middle)
+    memcpy(out + len(head) + middle, <char*>body, len(body))
+    return whole
+
+
+cdef bytes refusal(object error, object status=None):
+    reply = error_reply(PREFIX, error, status)
+    headers = "".join([f"{name}: {value}\r\n" for name, value in reply.headers.items()])
+    return message(f"HTTP/1.1 {reply.status} {reply.reason}\r\n{headers}Content-Length: ".encode(), reply.body)
+
+
+cdef inline int64_t now_ms() noexcept:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now)
+    return now.tv_sec * 1000 + now.tv_nsec // 1_000_000
+
+
+cdef inline bint same(sw_span span, bytes seen) noexcept:
+    if span.data == NULL or seen is None:
+        return span.data == NULL and seen is None
+    return span.size == <size_t>len(seen) and memcmp(span.data, PyBytes_AS_STRING(seen), span.size) == 0
+
+
+cdef inline bytes copy_of(sw_span span):
+    return span.data[:span.size] if span.data else None
+
+
+cdef inline str text_of(bytes value):
+    return None if value is None else value.decode()
+
+
+@cython.final
+cdef class Lane:
+    """The protocol factory. Make it on the loop, and `stop` it when the server stops accepting."""
+
+    cdef object http, submit, gate, loop, sweeper
+    cdef set connections
+    cdef int64_t slow_sender_ms, idle_ms
+    cdef bint stopped
+
+    def __init__(self, http, desk, gate, slow_sender_ms=limits.SLOW_SENDER_MS, idle_ms=limits.IDLE_CONNECTION_MS):
+        self.http, self.submit, self.gate, self.loop = http, desk.submit, gate, desk.bind()
+        self.connections, self.slow_sender_ms, self.idle_ms = set(), slow_sender_ms, idle_ms
+        self._sweep()
+
+    def __call__(self):
+        return Connection(self)
+
+    def stop(self, error):
+        """Ends every wait with `error`, and leaves every connection to aiohttp, which closes it."""
+        self.stopped = True
+        self.sweeper.cancel()
+        for connection in list(self.connections):
+            connection.interrupt(error)
+            (<Connection>connection).advance()
+
+    def _sweep(self):
+        self.sweeper = self.loop.call_later(self.slow_sender_ms / 1000 / SWEEPS_PER_TIMEOUT, self._sweep)
+        for connection in list(self.connections):
+            (<Connection>connection).check_pace(now_ms())
+
+
+@cython.final
+cdef class Connection:
+    """Calls that do not wait are pipelined. One that may wait holds back the rest, as it would in aiohttp."""
+
+    cdef Lane lane
+    cdef object transport, write, on_answer
+    cdef bytearray unread
+    cdef Py_ssize_t needed_bytes, unanswered
+    cdef int64_t since_ms
+    cdef bint reading, writing, odd
+
+    cdef Call waiting
+    cdef object interruption
+
+    cdef bytes host, authorization, api_key
+    cdef object grant, caller
+    cdef int64_t verdict_until_ms
+
+    def __init__(self, Lane lane):
+        self.lane, self.unread, self.reading, self.writing = lane, bytearray(), True, True
+
+    def connection_made(self, transport):
+        self.transport, self.write, self.on_answer = transport, transport.write, self.answer
+        self.since_ms = now_ms()
+        self.lane.connections.add(self)
+
+    def connection_lost(self, error):
+        if self.waiting is not None and self.interruption is None:
+            self.lane.submit(self.waiting.abandon())
+        self.end_wait()
+        self.detach()
+
+    def eof_received(self):
+        return False
+
+    def pause_writing(self):
+        self.writing = False
+
+    def resume_writing(self):
+        self.writing = True
+        self.advance()
+
+    def data_received(self, data):
+        cdef Py_ssize_t used = 0
+        if not self.unread:
+            self.since_ms = now_ms()
+            if type(data) is bytes:
+                used = self.take_calls(data, len(<bytes>data))
+                if used == len(<bytes>data):
+                    return
+        self.unread += memoryview(data)[used:]
+        self.advance()
+
+    cdef int advance(self) except -1:
+        """Goes on with the unread bytes, as far as the answers that are owed allow."""
+        cdef Py_ssize_t used
+        if self.transport is None:
+            return 0
+        if self.unread and len(self.unread) >= self.needed_bytes:
+            if used := self.take_calls(self.unread, len(self.unread)):
+                del self.unread[:used]
+                self.since_ms = now_ms()
+        if (self.odd or self.lane.stopped) and not self.unanswered:
+            return self.hand_over()
+        return self.set_reading(self.can_take() or len(self.unread) < MAX_UNREAD_BYTES)
+
+    cdef inline bint can_take(self) noexcept:
+        if self.odd or self.lane.stopped or self.waiting is not None:
+            return False
+        return self.writing and self.unanswered < MAX_UNANSWERED
+
+    cdef Py_ssize_t take_calls(self, const char* data, Py_ssize_t size) except -1:
+        """Submits each whole request at the start of `data`, and returns how many bytes they took."""
+        cdef sw_head head
+        cdef Py_ssize_t used = 0
+        cdef Call call
+        self.needed_bytes = 0
+        while used < size and self.can_take():
+            verdict = sw_scan_head(data + used, size - used, max_head_bytes, &head)
+            if verdict == SW_HEAD_INCOMPLETE:
+                break
+            call = self.read_call(&head, data + used, size - used) if verdict == SW_HEAD_PLAIN else None
+            if call is None:
+                self.odd = not self.needed_bytes
+                break
+            used += head.head_bytes + head.body_bytes
+            self.unanswered += 1
+            if call.may_wait:
+                self.begin_wait(call)
+            self.lane.submit(call)
+        return used
+
+    cdef Call read_call(self, sw_head* head, const char* data, size_t size):
+        """None for a request that is aiohttp's, or, if it sets `needed_bytes`, one that is not all here."""
+        route = POSTS.get(copy_of(head.target)) if head.is_post else None
+        if route is None:
+            return None if head.is_post or head.body_bytes else self.read_lookup(head)
+        op, max_bytes = <tuple>route
+        if head.body_bytes > <size_t>max_bytes or not self.is_allowed(head):
+            return None
+        if head.head_bytes + head.body_bytes > size:
+            self.needed_bytes = head.head_bytes + head.body_bytes
+            return None
+        try:
+            body = loads(data[head.head_bytes:head.head_bytes + head.body_bytes]) if head.body_bytes else {}
+            return new_call(op, self.caller, body, self.on_answer)
+        except ValueError:
+            return None
+
+    cdef Call read_lookup(self, sw_head* head):
+        found = LOOKUP.fullmatch(text_of(copy_of(head.target)))
+        if found is None or not self.is_allowed(head):
+            return None
+        query = dict(reversed(parse_qsl(found[2] or "", keep_blank_values=True)))
+        try:
+            return new_call("get", self.caller, lookup_body(found[1], query), self.on_answer)
+        except ValueError:
+            return None
+
+    cdef bint is_allowed(self, sw_head* head) except -1:
+        if now_ms() < self.verdict_until_ms and same(head.authorization, self.authorization):
+            if same(head.host, self.host) and same(head.api_key, self.api_key):
+                return True
+        self.host, self.api_key = copy_of(head.host), copy_of(head.api_key)
+        self.authorization, self.verdict_until_ms = copy_of(head.authorization), 0
+        try:
+            self.lane.gate.check_site(text_of(self.host), None)
+            self.grant = self.lane.gate.authorize(ADMISSION, text_of(self.authorization), text_of(self.api_key))
+        except SlotwiseError:
+            return False
+        self.caller = ANONYMOUS if self.grant is None else self.grant.caller
+        self.verdict_until_ms = now_ms() + VERDICT_MS
+        return True
+
+    def answer(self, Call call):
+        if self.transport is None:
+            return
+        result = call.result
+        if call is self.waiting:
+            result = result if self.interruption is None else self.interruption
+            self.end_wait()
+        self.write(message(OK, dumps(result)) if type(result) is dict else refusal(result))
+        self.unanswered -= 1
+        if self.unread or self.lane.stopped:
+            self.advance()
+
+    cdef int begin_wait(self, Call call) except -1:
+        self.waiting = call
+        if self.grant is not None:
+            self.lane.gate.watch.add(self.grant, self.interrupt)
+        return 0
+
+    cdef int end_wait(self) except -1:
+        if self.waiting is not None and self.grant is not None:
+            self.lane.gate.watch.discard(self.grant, self.interrupt)
+        self.waiting = self.interruption = None
+        self.since_ms = now_ms()
+        return 0
+
+    def interrupt(self, error):
+        """The waiting call is answered, in its turn, with `error`. An admission that raced is undone."""
+        if self.waiting is not None and self.interruption is None:
+            self.interruption = error
+            self.lane.submit(self.waiting.abandon())
+
+    cdef int set_reading(self, bint reading) except -1:
+        if reading != self.reading and not self.transport.is_closing():
+            self.reading = reading
+            (self.transport.resume_reading if reading else self.transport.pause_reading)()
+        return 0
+
+    cdef int check_pace(self, int64_t now) except -1:
+        if self.unanswered or self.transport is None:
+            return 0
+        if not (self.unread or not self.writing):
+            if now - self.since_ms > self.lane.idle_ms:
+                self.transport.close()
+        elif now - self.since_ms > self.lane.slow_sender_ms:
+            if self.writing:
+                slow = InvalidInput(f"a request must arrive within {self.lane.slow_sender_ms} ms", code="too_slow")
+                self.write(refusal(slow, 408))
+                self.transport.close()
+            else:
+                self.transport.abort()
+        return 0
+
+    cdef int hand_over(self) except -1:
+        transport, unread = self.transport, bytes(self.unread)
+        self.set_reading(True)
+        self.detach()
+        if transport.is_closing():
+            return 0
+        protocol = self.lane.http()
+        transport.set_protocol(protocol)
+        protocol.connection_made(transport)
+        if not self.writing:
+            protocol.pause_writing()
+        if unread:
+            protocol.data_received(unread)
+        return 0
+
+    cdef int detach(self) except -1:
+        self.lane.connections.discard(self)
+        self.transport = self.write = self.on_answer = None
+        self.unread = bytearray()
+        return 0
