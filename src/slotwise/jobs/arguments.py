@@ -190,13 +190,18 @@ class VolumeArgs(Record, frozen=True, kw_only=True):
 
 
 class ChatArgs(msgspec.Struct, frozen=True, kw_only=True):
-    """Chat completions. Every other key is an option of the request, such as `max_tokens`."""
+    """Chat completions. Every other key is an option of the request, such as `stop`."""
 
     model: Name
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     priority: Priority | None = None
     for_each: Annotated[list[Any] | None, Meta(description="Makes one call for each %%item%%.")] = None
+    # The usual numbers are named, so that they can come from a literal, which is text.
+    max_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    seed: Annotated[int, Meta(ge=-1)] | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(ge=0)] | None = None
 
 
 class ChatCalls(Record, frozen=True, kw_only=True):

@@ -54,6 +54,8 @@ def describe(shape: kinds.Type) -> str:
             return "one of " + ", ".join(map(show, values))
         case kinds.IntType(ge=least, le=most):
             return f"a whole number from {least}" + (f" to {most}" if most else "")
+        case kinds.FloatType(gt=None, ge=least):
+            return f"a number from {least}"
         case kinds.FloatType(gt=least, le=most):
             return f"a number above {least} and up to {most}"
         case kinds.StrType(min_length=least):

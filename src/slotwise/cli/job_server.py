@@ -1,0 +1,101 @@
+"""The server that a `slotwise job` command talks to: the running one, or else one inside the command."""
+
+import os
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import click
+import orjson
+
+from slotwise.errors import Conflict, Unavailable
+from slotwise.paths import default_data_dir
+
+if TYPE_CHECKING:
+    from slotwise.client.transport import AsyncTransport
+    from slotwise.config import Config
+
+Purpose = Literal["run", "read"]
+_EMBEDDED_MARK = "embedded.pid"
+
+
+class Target(NamedTuple):
+    url: str | None
+    token: str | None
+    data_dir: Path | None
+
+
+@asynccontextmanager
+async def connect(
+    target: Target,
+    *,
+    embed: Purpose | None = None,
+    config_file: Path | None = None,
+    models: Sequence[str] = (),
+) -> AsyncIterator["AsyncTransport"]:
+    """A server that was named by `--url` or `--token` is never replaced with an embedded one."""
+    from slotwise.client.transport import AsyncTransport
+
+    config = _configure(target, config_file, models) if config_file else None
+    data_dir = config.data_dir if config else target.data_dir or default_data_dir()
+    may_embed = not (target.url or target.token) and (
+        embed == "run" or (embed and (data_dir / "jobs").is_dir())
+    )
+    async with AsyncExitStack() as stack:
+        if may_embed and not await _is_served(data_dir, to_the_end=embed == "run"):
+            url, data_dir = await _embed(stack, config or _configure(target, None, models), embed)
+            target = Target(url, None, data_dir)
+        elif models:
+            click.echo("Warning: --model is ignored, since a server is running.", err=True)
+        yield await stack.enter_async_context(
+            AsyncTransport(target.url, token=target.token, data_dir=data_dir)
+        )
+
+
+async def _is_served(data_dir: Path, to_the_end: bool) -> bool:
+    """Another command's embedded server ends with that command, so no job may rely on it."""
+    from slotwise.client.transport import AsyncTransport
+
+    try:
+        address = orjson.loads((data_dir / "server.json").read_bytes())
+        with suppress(FileNotFoundError):
+            if to_the_end and (data_dir / _EMBEDDED_MARK).read_text() == str(address["pid"]):
+                return False
+        async with AsyncTransport(address["url"], data_dir=data_dir) as transport:
+            await transport.request("GET", "/health")
+    except (OSError, ValueError, KeyError, Unavailable):
+        return False
+    return True
+
+
+def _configure(target: Target, file: Path | None, models: Sequence[str]) -> "Config":
+    from msgspec.structs import replace
+
+    from slotwise.config import Sources, load
+
+    flags = {"host": "127.0.0.1", "port": 0} | ({"data_dir": target.data_dir} if target.data_dir else {})
+    config = load(Sources(file=file, flags=flags, models=models))
+    server = replace(config.server, tls_cert=None, tls_key=None)
+    return replace(config, server=server, jobs=replace(config.jobs, resume=False))
+
+
+async def _embed(stack: AsyncExitStack, config: "Config", purpose: Purpose | None) -> tuple[str, Path]:
+    from msgspec.structs import replace
+
+    from slotwise.server.frame import embedded
+
+    try:
+        parts = await stack.enter_async_context(embedded(config))
+    except Conflict as busy:
+        if purpose != "run" or busy.code != "data_dir_in_use":
+            raise
+        click.echo("Warning: the data directory is in use, so this job gets a temporary one.", err=True)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slotwise-")))
+        config = replace(config, server=replace(config.server, data_dir=folder))
+        parts = await stack.enter_async_context(embedded(config))
+    mark = config.data_dir / _EMBEDDED_MARK
+    mark.write_text(str(os.getpid()))
+    stack.callback(mark.unlink, missing_ok=True)
+    return parts.url, config.data_dir

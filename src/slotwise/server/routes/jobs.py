@@ -1,0 +1,311 @@
+"""Submitting, watching and controlling jobs."""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any, Final, get_args
+
+import msgspec
+import orjson
+from aiohttp import web
+
+from slotwise import limits
+from slotwise.config import Config
+from slotwise.errors import Forbidden, InvalidInput, StorageError
+from slotwise.jobs import views
+from slotwise.jobs.driver import Driver
+from slotwise.jobs.facilities import Facilities
+from slotwise.jobs.permissions import check_may_run, owns
+from slotwise.jobs.problems import LISTED_PROBLEMS, show
+from slotwise.jobs.providers.choice import Providers
+from slotwise.jobs.schema import job_schema
+from slotwise.jobs.service import JobService
+from slotwise.jobs.source import parse
+from slotwise.jobs.states import OUTCOME_OF, JobStatus, StopReason
+from slotwise.jobs.store import JobStore
+from slotwise.jobs.validation import validate
+from slotwise.server.access import GRANT
+from slotwise.server.parts import PARTS, Parts
+from slotwise.server.replies import json_reply, query_int, read_body, read_json
+from slotwise.telemetry.log_cursor import PAGE_ENTRIES
+from slotwise.telemetry.service import MAX_PAGE_ENTRIES
+
+PAGE: Final = 100
+MAX_PAGE: Final = 1_000
+STATS_PER_MESSAGE: Final = 1_000
+WRITE_TIMEOUT_S: Final = 60.0
+"""A subscriber that takes nothing for this long is dropped. Until then it holds one page."""
+KEEPALIVE_S: Final = 15.0
+
+_MAX_NUMBER: Final = 2**53
+
+routes = web.RouteTableDef()
+
+
+@asynccontextmanager
+async def lifespan(parts: Parts) -> AsyncIterator[None]:
+    settings, base_url = parts.config.jobs, f"{parts.url}/v1"
+    facilities = Facilities(
+        settings=settings,
+        store=await asyncio.to_thread(JobStore, parts.config.data_dir),
+        telemetry=parts.telemetry,
+        providers=Providers(settings, base_url),
+        scheduler=parts.scheduler,
+        models=parts.models,
+        base_url=base_url,
+        authority=parts.authority,
+        listen=parts.listen,
+    )
+    parts.jobs = JobService(facilities)
+
+    async def suspend_when_stopping() -> None:
+        # The port closes well before this lifespan ends, and no op should fail for that.
+        await parts.stopping.wait()
+        parts.jobs.suspend()
+
+    watch = asyncio.create_task(suspend_when_stopping())
+    try:
+        await parts.jobs.open()
+        yield
+    finally:
+        watch.cancel()
+        await parts.jobs.close()
+
+
+async def reload(parts: Parts, config: Config) -> None:
+    parts.jobs.facilities.settings = config.jobs
+
+
+@routes.post("/v1/jobs")
+async def submit(request: web.Request) -> web.Response:
+    base_dir, key = request.query.get("base_dir"), request.headers.get("Idempotency-Key")
+    if base_dir is not None and not (base_dir.startswith("/") and base_dir.isprintable()):
+        raise InvalidInput(f"base_dir must be an absolute path, not {show(base_dir)}")
+    if key is not None and not 0 < len(key) <= limits.ID_BYTES:
+        raise InvalidInput(f"Idempotency-Key must have 1 to {limits.ID_BYTES} characters")
+    body = await read_body(request, limits.JOB_DEFINITION_BYTES)
+    checked = await asyncio.to_thread(lambda: validate(parse(body)))
+    jobs = request.app[PARTS].jobs
+    job, is_new = await jobs.submit(checked.plan, request[GRANT], base_dir=base_dir, idempotency_key=key)
+    warnings = [warning.to_wire() for warning in checked.warnings[:LISTED_PROBLEMS]]
+    headers = {"Location": f"/v1/jobs/{job.job_id}"} | ({} if is_new else {"Idempotent-Replayed": "true"})
+    return await _once_stored(job, views.job_view(job) | {"warnings": warnings}, 201, headers)
+
+
+@routes.get("/v1/jobs")
+async def list_jobs(request: web.Request) -> web.Response:
+    status, limit = request.query.get("status"), query_int(request, "limit", PAGE, lowest=1, highest=MAX_PAGE)
+    if status is not None and status not in get_args(JobStatus):
+        raise InvalidInput(f"status must be one of {', '.join(get_args(JobStatus))}, not {show(status)}")
+    after = request.query.get("after", "")[:64].encode("ascii", "replace").decode()
+    records = await request.app[PARTS].jobs.list(request[GRANT], status=status, after=after, limit=limit + 1)
+    last = records[limit - 1].job_id if len(records) > limit else None
+    return json_reply({"jobs": [views.summary(record) for record in records[:limit]], "next": last})
+
+
+@routes.get("/v1/jobs/schema")
+async def schema(request: web.Request) -> web.Response:
+    return json_reply(job_schema())
+
+
+@routes.get("/v1/jobs/{id}")
+async def get_job(request: web.Request) -> web.Response:
+    job = _visible(request)
+    return await _once_stored(job, views.job_view(job, with_results=owns(request[GRANT], job.record)))
+
+
+@routes.delete("/v1/jobs/{id}")
+async def delete_job(request: web.Request) -> web.Response:
+    return json_reply(views.job_view(await request.app[PARTS].jobs.delete(_owned(request).job_id)))
+
+
+@routes.get("/v1/jobs/{id}/groups/{group:[^/]+}")
+async def get_group(request: web.Request) -> web.Response:
+    job, group = _visible(request), request.match_info["group"]
+    return await _once_stored(
+        job, views.group_view(job, group, with_results=owns(request[GRANT], job.record))
+    )
+
+
+@routes.get("/v1/jobs/{id}/ops/{op:[^/]+}")
+async def get_op(request: web.Request) -> web.Response:
+    job, op_id = _visible(request), request.match_info["op"]
+    return await _once_stored(job, views.op_view(job, op_id, with_results=owns(request[GRANT], job.record)))
+
+
+@routes.post("/v1/jobs/{id}/stop")
+async def stop_job(request: web.Request) -> web.Response:
+    reason, job = await _stop_reason(request), _taken(request)
+    await job.stop(reason)
+    return await _once_stored(job, views.job_view(job))
+
+
+@routes.post("/v1/jobs/{id}/groups/{group:[^/]+}/stop")
+async def stop_group(request: web.Request) -> web.Response:
+    reason, job, group = await _stop_reason(request), _taken(request), request.match_info["group"]
+    await job.stop_ops(job.ops_of(group), reason)
+    return await _once_stored(job, views.group_view(job, group))
+
+
+@routes.post("/v1/jobs/{id}/groups/{group:[^/]+}/restart")
+async def restart_group(request: web.Request) -> web.Response:
+    job, group = _taken(request), request.match_info["group"]
+    check_may_run(request[GRANT], job.plan)
+    await job.restart_group(group)
+    return await _once_stored(job, views.group_view(job, group))
+
+
+@routes.post("/v1/jobs/{id}/ops/{op:[^/]+}/stop")
+async def stop_op(request: web.Request) -> web.Response:
+    reason, job, op_id = await _stop_reason(request), _taken(request), request.match_info["op"]
+    await job.stop_ops([job.op(op_id).id], reason)
+    return await _once_stored(job, views.op_view(job, op_id))
+
+
+@routes.post("/v1/jobs/{id}/ops/{op:[^/]+}/restart")
+async def restart_op(request: web.Request) -> web.Response:
+    job, op_id = _owned(request), request.match_info["op"]
+    check_may_run(request[GRANT], job.plan)
+    job = await request.app[PARTS].jobs.restart(job.job_id, job.op(op_id).id)
+    return await _once_stored(job, views.op_view(job, op_id))
+
+
+@routes.get("/v1/jobs/{id}/logs")
+async def logs(request: web.Request) -> web.StreamResponse:
+    job, telemetry = _owned(request), request.app[PARTS].telemetry
+    if group := request.query.get("group"):
+        job.ops_of(group)
+    query: dict[str, Any] = {
+        "op_id": _op_filter(request, job),
+        "group": group or None,
+        "type": request.query.get("type") or None,
+        "after": _number(request, "after") or 0,
+        "tail": _number(request, "tail"),
+    }
+    if _wants_websocket(request):
+        telemetry.log_cursor(job.job_id, **query)  # A bad query is refused before the upgrade.
+        return await _stream(request, telemetry.follow_logs(job.job_id, until=job.ended, **query))
+    limit = query_int(request, "limit", PAGE_ENTRIES, lowest=1, highest=MAX_PAGE_ENTRIES)
+    page = await telemetry.read_logs(job.job_id, limit=limit, **query)
+    return web.Response(body=msgspec.json.encode(page), content_type="application/json")
+
+
+@routes.get("/v1/jobs/{id}/stats")
+async def stats(request: web.Request) -> web.StreamResponse:
+    job, telemetry = _visible(request), request.app[PARTS].telemetry
+    query: dict[str, Any] = {
+        "op_id": _op_filter(request, job),
+        "start_ms": _number(request, "start"),
+        "end_ms": _number(request, "end"),
+        "interval_ms": _number(request, "interval_ms"),
+    }
+
+    async def follow() -> AsyncGenerator[object]:
+        async with aclosing(telemetry.follow_stats(job.job_id, until=job.ended, **query)) as batches:
+            async for batch in batches:
+                for first in range(0, len(batch), STATS_PER_MESSAGE):
+                    yield {"stats": batch[first : first + STATS_PER_MESSAGE]}
+
+    if _wants_websocket(request):
+        telemetry.stat_cursor(job.job_id, **query)
+        return await _stream(request, follow())
+    if (since_ms := _number(request, "latest_since")) is not None:
+        found = await telemetry.latest_stats(job.job_id, op_id=query["op_id"], since_ms=since_ms)
+    else:
+        found = await telemetry.read_stats(job.job_id, **query)
+    return web.Response(body=msgspec.json.encode({"stats": found}), content_type="application/json")
+
+
+@routes.get("/v1/jobs/{id}/events")
+async def events(request: web.Request) -> web.StreamResponse:
+    job, last_seen = _visible(request), request.headers.get("Last-Event-ID", "")
+    after = int(last_seen) if re.fullmatch("[0-9]{1,15}", last_seen) else 0
+    after = after or _number(request, "after") or 0
+    reply = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"})
+    await reply.prepare(request)
+    async with aclosing(job.events(after, quiet_s=KEEPALIVE_S)) as batches:
+        async for batch in batches:
+            frames = (b"id: %d\ndata: %s\n\n" % (event["seq"], orjson.dumps(event)) for event in batch)
+            await _bounded(request, reply.write(b"".join(frames) or b": waiting\n\n"))
+    return reply
+
+
+def _visible(request: web.Request) -> Driver:
+    return request.app[PARTS].jobs.find(request.match_info["id"], request[GRANT])
+
+
+def _owned(request: web.Request) -> Driver:
+    if not owns(request[GRANT], (job := _visible(request)).record):
+        raise Forbidden("only the job's subject or an administrator may control it or read its logs")
+    return job
+
+
+def _taken(request: web.Request) -> Driver:
+    return request.app[PARTS].jobs.take(_owned(request).job_id)
+
+
+async def _once_stored(
+    job: Driver, view: dict[str, Any], status: int = 200, headers: dict[str, str] | None = None
+) -> web.Response:
+    """What a caller has been shown stays true after a crash. On a full disk it is shown all the same."""
+    with suppress(StorageError):
+        await job.facilities.store.flush()
+    return json_reply(view, status, headers)
+
+
+async def _stop_reason(request: web.Request) -> StopReason:
+    reason = (await read_json(request)).get("reason", "stopped")
+    for known in OUTCOME_OF:
+        if reason == known:
+            return known
+    raise InvalidInput(f"reason must be one of {', '.join(OUTCOME_OF)}, not {show(reason)}")
+
+
+def _op_filter(request: web.Request, job: Driver) -> str | None:
+    return job.op(op_id).id if (op_id := request.query.get("op")) else None
+
+
+def _number(request: web.Request, name: str) -> int | None:
+    return query_int(request, name, 0, highest=_MAX_NUMBER) if request.query.get(name) else None
+
+
+def _wants_websocket(request: web.Request) -> bool:
+    return request.headers.get("Upgrade", "").lower() == "websocket"
+
+
+async def _stream(request: web.Request, messages: AsyncGenerator[Any]) -> web.WebSocketResponse:
+    """Closes with code 1000 only after the last message, so a client can tell the end from a break."""
+    socket = web.WebSocketResponse(compress=False, max_msg_size=limits.KIB, timeout=1)
+    await socket.prepare(request)
+
+    async def send_all() -> None:
+        async with aclosing(messages):
+            async for message in messages:
+                await _bounded(request, socket.send_frame(msgspec.json.encode(message), web.WSMsgType.TEXT))
+
+    async def answer_pings() -> None:
+        async for _ in socket:
+            pass
+
+    sending, receiving = asyncio.create_task(send_all()), asyncio.create_task(answer_pings())
+    try:
+        await asyncio.wait([sending, receiving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        sending.cancel()
+        receiving.cancel()
+        failure, _ = await asyncio.gather(sending, receiving, return_exceptions=True)
+    if isinstance(failure, Exception):
+        raise failure
+    await _bounded(request, socket.close())
+    return socket
+
+
+async def _bounded(request: web.Request, write: Awaitable[object]) -> None:
+    try:
+        async with asyncio.timeout(WRITE_TIMEOUT_S):
+            await write
+    except TimeoutError:
+        if request.transport is not None:
+            request.transport.abort()
+        raise ConnectionResetError("the subscriber stopped reading") from None
