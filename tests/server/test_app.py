@@ -223,7 +223,8 @@ async def test_revocation_ends_waiters_streams_and_websockets(site):
     assert (await (await waiter).json())["error"]["code"] == "grant_revoked"
     with pytest.raises(aiohttp.ClientPayloadError):
         await stream.read()
-    assert (await websocket.receive()).type in (aiohttp.WSMsgType.CLOSED, aiohttp.WSMsgType.CLOSE)
+    closing = await websocket.receive()
+    assert (closing.data, closing.extra) == (1008, "grant_revoked")
     site.proceed.set()
     assert await bystander.read() == b"first\nlast\n"
 

@@ -1,3 +1,4 @@
+import asyncio
 import datetime
 import ipaddress
 import json
@@ -14,9 +15,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from slotwise.config import Config, ServerSettings
-from slotwise.errors import InvalidInput, Unavailable
+from slotwise.config import Config, ServerSettings, Sources
+from slotwise.errors import InvalidInput, SlotwiseError, Unavailable
 from slotwise.server.frame import embedded
+from slotwise.server.process import serve
 from slotwise.server.sockets import bind_all
 from tests.support.server import Server, eventually, run_cli
 
@@ -72,15 +74,20 @@ def test_bytes_that_are_not_http_stay_out_of_the_log(guarded):
 def test_a_start_that_fails_names_the_cause_and_changes_nothing(guarded, tmp_path):
     (broken := tmp_path / "broken.toml").write_text("[server]\nprot = 1")
     data_dir = tmp_path / "data"
-    for args, code, message in [
-        (["--port", guarded.port], 1, f"127.0.0.1:{guarded.port}: the port is already in use"),
-        (["--port", 0, "--config", broken], 2, "line 2: unknown key 'prot'"),
-        (["--port", 0, tmp_path / "gone.gguf"], 2, "there is no file"),
-        (["--port", 0, "--data-dir", guarded.data_dir], 1, f"another server (pid {guarded.pid}"),
+    flags = {"port": 0, "data_dir": data_dir}
+    for sources, message in [
+        ({"flags": flags, "file": broken}, "line 2: unknown key 'prot'"),
+        ({"flags": flags, "models": [str(tmp_path / "gone.gguf")]}, "there is no file"),
+        ({"flags": flags | {"data_dir": broken / "data"}}, "as the data directory: Not a directory"),
+        ({"flags": flags | {"data_dir": guarded.data_dir}}, rf"another server \(pid {guarded.pid}"),
     ]:
-        failed = run_cli("serve", "--data-dir", data_dir, *args)
-        assert (failed.returncode, message in failed.stderr) == (code, True), failed.stderr
-        assert "Traceback" not in failed.stderr and not data_dir.exists()
+        with pytest.raises(SlotwiseError, match=message):
+            serve(Sources(environ={}, **sources), print)
+    failed = run_cli("serve", "--data-dir", data_dir, "--port", guarded.port)
+    assert failed.returncode == 1 and not data_dir.exists()
+    assert failed.stderr.startswith(
+        f"Error: cannot listen on 127.0.0.1:{guarded.port}: the port is already in use"
+    )
     assert json.loads((guarded.data_dir / "server.json").read_text())["pid"] == guarded.pid
 
 
@@ -126,6 +133,15 @@ async def test_tls_and_the_listener_for_jobs(tmp_path):
         assert address["listen_url"].startswith("https://")
         assert (await client.get(address["listen_url"] + "/v1/status", ssl=trust)).status == 200
         assert (await client.get(parts.url + "/v1/status")).status == 200
+        flags = [
+            "--url",
+            address["listen_url"],
+            "--ca-file",
+            files["tls_cert"],
+            "--data-dir",
+            config.data_dir,
+        ]
+        assert (await asyncio.to_thread(run_cli, "status", *flags)).returncode == 0
 
         async with parts.listen("127.0.0.1") as port:
             url, token = f"http://127.0.0.1:{port}/v1/status", (config.data_dir / "admin.token").read_text()

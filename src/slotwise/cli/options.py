@@ -1,6 +1,7 @@
 """The options that client commands share, and how they print."""
 
 import functools
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -25,11 +26,26 @@ data_dir_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def _trust(_context: click.Context, _option: click.Parameter, path: str | None) -> None:
+    # Every transport reads the variable, as do the commands that this one starts.
+    if path is not None:
+        os.environ["SLOTWISE_CA_FILE"] = path
+
+
+_ca_file_option = click.option(
+    "--ca-file",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    callback=_trust,
+    expose_value=False,
+    help="Certificates to trust for an https --url.  [env var: SLOTWISE_CA_FILE]",
+)
+
+
 def server_options(command: Command) -> Command:
-    """Adds `--url`, `--token` and `--data-dir`, and passes them as they were given, or None."""
+    """Adds `--url`, `--token` and `--data-dir`, passed as they were given or None, and `--ca-file`."""
     url = click.option("--url", envvar="SLOTWISE_URL", show_envvar=True, help="The server's address.")
     token = click.option("--token", envvar="SLOTWISE_TOKEN", show_envvar=True, help="A grant.")
-    return url(token(data_dir_option(command)))
+    return url(token(data_dir_option(_ca_file_option(command))))
 
 
 def transport_options(command: Command) -> Command:

@@ -14,7 +14,7 @@ GRANT: Final = web.RequestKey("grant", Grant)
 
 # `{}` is any placeholder, whatever its name or pattern. HEAD needs what GET needs.
 _ROUTES_BY_NEED: Final = {
-    gate.PUBLIC: ["GET /health", "GET /openapi.json"],
+    gate.PUBLIC: ["GET /health"],
     gate.ADMISSION: [
         "POST /v1/admission/enqueue",
         "POST /v1/admission/acquire",
@@ -32,9 +32,7 @@ _ROUTES_BY_NEED: Final = {
         "GET /v1/admission/requests/{}/explain",
         "GET /v1/resources",
         "GET /v1/resources/{}",
-        "GET /v1/policy",
         "GET /v1/status",
-        "GET /metrics",
     ],
     gate.INFERENCE: [
         "GET /v1/models",

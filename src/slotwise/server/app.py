@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import Final
 
-from aiohttp import hdrs, web
+from aiohttp import WSCloseCode, WSMsgType, hdrs, web
 from aiohttp.abc import AbstractAccessLogger
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
@@ -28,6 +28,7 @@ protocol_logger.addFilter(
 )
 
 _API_KEY: Final = "X-Api-Key"
+_CLOSE_CODES: Final = {401: WSCloseCode.POLICY_VIOLATION, 503: WSCloseCode.GOING_AWAY}
 _WHILE_STOPPING: Final = ("/v1/admission/renew", "/v1/admission/release")
 
 
@@ -111,8 +112,19 @@ def _refuse(request: web.Request, error: Exception) -> web.Response:
         # The status has gone out. Only a broken connection can tell the client that this is not the end.
         if transport.get_write_buffer_size():
             transport.abort()
+        elif request.headers.get(hdrs.UPGRADE, "").lower() == "websocket":
+            transport.write(_close_frame(reply.status, error))
         raise asyncio.CancelledError
     return reply
+
+
+def _close_frame(status: int, error: Exception) -> bytes:
+    """Written by hand, since the handler that owned the WebSocket is gone. Its reason is the error's code."""
+    code = _CLOSE_CODES.get(status, WSCloseCode.INTERNAL_ERROR)
+    payload = (
+        code.to_bytes(2) + (error.code if isinstance(error, SlotwiseError) else "internal").encode()[:100]
+    )
+    return bytes([0x80 | WSMsgType.CLOSE, len(payload)]) + payload
 
 
 def _reply_for(request: web.Request, error: Exception) -> web.Response:

@@ -15,7 +15,7 @@ NAMES_SHOWN = 8
 
 def banner(parts: Parts, sockets: Sockets) -> str:
     config, needs_grant = parts.config, parts.gate.requires_grant
-    models = parts.models.list() if hasattr(parts, "models") else []
+    models = parts.models.list()
     chatty = next(
         (model for model in models if not (model.settings.embeddings or model.settings.reranking)), None
     )

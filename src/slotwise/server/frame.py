@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import importlib.util
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -44,8 +43,8 @@ logger = logging.getLogger(__name__)
 
 
 def route_modules(names: Sequence[str]) -> list[ModuleType]:
-    paths = [f"slotwise.server.routes.{name}" for name in names]
-    return [importlib.import_module(path) for path in paths if importlib.util.find_spec(path)]
+    """Imported only when a server starts, so that a mistake in the configuration is reported quickly."""
+    return [importlib.import_module(f"slotwise.server.routes.{name}") for name in names]
 
 
 def reloadable(old: Config, new: Config) -> Config:
