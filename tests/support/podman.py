@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import shutil
 import socket
 import subprocess
@@ -29,7 +28,7 @@ tmp_dir = "{folder}/libpod"
 network_backend = "netavark"
 network_config_dir = "{folder}/networks"
 # Another service on this machine cannot see which subnets this one has handed out.
-default_subnet_pools = [{{base = "10.{subnet}.0.0/16", size = 24}}]
+default_subnet_pools = [{{base = "{subnet}", size = 24}}]
 """
 _STORAGE_CONF = """
 [storage]
@@ -65,7 +64,7 @@ class Podman:
         self.folder = Path(tempfile.mkdtemp(prefix="podman-", dir="/tmp"))
         self.socket = self.folder / "api.sock"
         self._env = {"PATH": os.environ["PATH"], "HOME": str(self.folder), "TMPDIR": str(self.folder)}
-        subnet = random.SystemRandom().randrange(100, 250)
+        subnet = f"10.{100 + os.getpid() // 16 % 150}.{os.getpid() % 16 * 16}.0/20"
         for variable, text in {
             "CONTAINERS_CONF": _CONTAINERS_CONF,
             "CONTAINERS_STORAGE_CONF": _STORAGE_CONF,

@@ -1,4 +1,6 @@
 import asyncio
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -119,3 +121,9 @@ async def test_deleting_a_scope_takes_its_stats(telemetry):
 async def test_a_bad_interval_is_refused(telemetry):
     with pytest.raises(InvalidInput, match="interval_ms is -1"):
         await telemetry.read_stats("job", interval_ms=-1)
+
+
+def test_the_example_in_the_manual_runs(capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "logs-and-stats.md").read_text()
+    exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], {})
+    assert capsys.readouterr().out == "epoch 2\n100.0\n"

@@ -1,4 +1,3 @@
-# distutils: sources = csrc/ring.c
 # cython: auto_pickle=False, autotestdict=False
 """One op's newest output, bounded in bytes.
 

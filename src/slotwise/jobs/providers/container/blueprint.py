@@ -17,11 +17,28 @@ OP_LABEL: Final = "slotwise.op"
 MAX_PORTS: Final = 1_024
 
 _HOST_NAME: Final = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
+_INTERFACE_NAME_BYTES: Final = 15
 _PODMAN_WITH_CDI: Final = (5, 4)
 
 
 def network_name(job_id: str) -> str:
     return f"slotwise-{job_id}"
+
+
+def network_body(job_id: str, *, internal: bool) -> dict[str, Any]:
+    # Left to choose, two Podman services on one machine give their first bridges the same name.
+    bridge = f"slotwise{hashlib.sha256(job_id.encode()).hexdigest()}"[:_INTERFACE_NAME_BYTES]
+    return {
+        "Name": network_name(job_id),
+        "Driver": "bridge",
+        "Internal": internal,
+        "Labels": {JOB_LABEL: job_id},
+        "Options": {"com.docker.network.bridge.name": bridge},
+    }
+
+
+def volume_body(job_id: str, name: str) -> dict[str, Any]:
+    return {"Name": volume_name(job_id, name), "Labels": {JOB_LABEL: job_id}}
 
 
 def volume_name(job_id: str, name: str) -> str:

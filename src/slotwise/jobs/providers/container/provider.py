@@ -50,7 +50,7 @@ class ContainerProvider(Provider):
         action, path = "create the job's network", f"/networks/{name}"
         network = await engine.call(action, "GET", path, tolerate={404})
         if network is None:
-            body = {"Name": name, "Driver": "bridge", "Internal": self._internal, "Labels": _label(job_id)}
+            body = blueprint.network_body(job_id, internal=self._internal)
             await _to_the_end(engine.call(action, "POST", "/networks/create", json=body))
             network = await engine.call(action, "GET", path)
         if self._settings.container_host or not engine.shares_network:
@@ -119,7 +119,7 @@ class ContainerProvider(Provider):
 
     async def _create_volume(self, engine: Engine, job_id: str, name: str) -> None:
         """An existing volume is kept as it is. Podman fails one of two calls that create the same at once."""
-        body = {"Name": blueprint.volume_name(job_id, name), "Labels": _label(job_id)}
+        body = blueprint.volume_body(job_id, name)
         async with self._creating:
             await _to_the_end(
                 engine.call(f"create the volume {name!r}", "POST", "/volumes/create", json=body)
@@ -187,10 +187,6 @@ async def _to_the_end(call: Coroutine[Any, Any, T]) -> T:
         raise
 
 
-def _label(job_id: str) -> dict[str, str]:
-    return {blueprint.JOB_LABEL: job_id}
-
-
 def _labelled(job_id: str) -> dict[str, str]:
     return {"filters": orjson.dumps({"label": [f"{blueprint.JOB_LABEL}={job_id}"]}).decode()}
 
@@ -203,7 +199,7 @@ def _gateway_of(network: dict[str, Any]) -> str | None:
 
 
 def _address(launch: Launch, args: ContainerArgs, settings: dict[str, Any]) -> Address:
-    """A container that has already ended has no address left, and gets its name in place of one."""
+    """A container that has already ended has no address: it gets its name, and ports that refuse."""
     name = blueprint.host_name(launch.op_id)
     ip = (settings.get("Networks") or {}).get(blueprint.network_name(launch.job_id), {}).get("IPAddress")
     published = {
@@ -211,7 +207,7 @@ def _address(launch: Launch, args: ContainerArgs, settings: dict[str, Any]) -> A
         for port in args.ports
         if (bindings := (settings.get("Ports") or {}).get(f"{port}/tcp"))
     }
-    direct = {port: (ip, port) for port in args.ports if ip}
+    direct = {port: (ip, port) if ip else ("127.0.0.1", 0) for port in args.ports}
     return Address(host=name, ip=ip or name, ports=published or direct, proxied=bool(published))
 
 
