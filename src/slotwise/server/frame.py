@@ -21,7 +21,7 @@ from slotwise.server.claim import claimed, publish_address
 from slotwise.server.forwarding import Forwarder
 from slotwise.server.gate import Gate
 from slotwise.server.parts import Parts
-from slotwise.server.sockets import Sockets, bind, bind_all
+from slotwise.server.sockets import Sockets, bind_ahead, bind_all
 from slotwise.telemetry import Telemetry
 
 EVERY_WORKER: Final = ("health", "admission", "grants")
@@ -163,7 +163,7 @@ class Frame:
             parts.authority, msgspec.structs.replace(parts.config.server, allowed_hosts=()), loopback=False
         )
         async with AsyncExitStack() as stack:
-            sock = stack.enter_context(bind(host, 0))
+            sock = stack.enter_context(bind_ahead(host))
             port: int = sock.getsockname()[1]
             stack.callback(gate.watch.close)
             runner = await start_app(parts, gate, self._calls, [module.routes for module in self._modules])

@@ -11,6 +11,7 @@ from slotwise.config import ServerSettings
 from slotwise.errors import InvalidInput, Unavailable
 
 BACKLOG: Final = 4096
+_IP_FREEBIND: Final = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +89,18 @@ def bind(host: str, port: int, *, shared: bool = False) -> socket.socket:
     except OSError as error:
         cause, code = _BIND_FAILURES.get(error.errno or 0, (str(error), "cannot_listen"))
         raise Unavailable(f"cannot listen on {host}:{port}: {cause}", code=code) from None
+
+
+def bind_ahead(address: str) -> socket.socket:
+    """Any free port on an address that may not exist yet: a bridge comes up with its first container."""
+    sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    try:
+        sock.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
+        sock.bind((address, 0))
+    except OSError as error:
+        sock.close()
+        raise Unavailable(f"cannot listen on {address}: {error.strerror}", code="cannot_listen") from None
+    return sock
 
 
 _BIND_FAILURES: Final = {
