@@ -21,16 +21,16 @@ A knob comes from the request body's `"fake": {...}`, else `FAKE_NAME` in the en
 | deltas, finish_reason | | Send these chat deltas (tool calls, reasoning) instead of words |
 | repeat_prefill | 0 | Streams repeat the assistant prefix too |
 | status | 200 | Answer with this error status |
-| error_after, drop_after, die_after | | After so many tokens: an error event, a cut connection, exit code 70 |
+| error_after, drop_after, die_after | | After so many tokens: an error event, a cut connection, exit 70 |
 | flood_bytes | 0 | Write so much to stderr first, with no newline and partly invalid UTF-8 |
 | load_s | 0 | /health is 503 for so long after launch |
 | hold_load | 0 | /health is 503 for as long as this knob is set |
 | exit_on_load | | Print a complaint and exit with this code instead of loading |
 | ignore_sigterm | 0 | Ignore SIGTERM |
 
-Every event is a JSON line with `event`, `pid`, `model` and `at` (the monotonic clock): `launch` (`argv`, `env`),
-`request` (`path`, `body`, `headers`, and `active`, the requests in the process counting this one) and `end`
-(`path`, `tokens`, `outcome`: done, left or failed). It does not queue: `active` above `-np` is the caller's fault.
+Every event has `event`, `pid`, `model` and `at` (the monotonic clock): `launch` (`argv`, `env`), `request`
+(`path`, `body`, `headers`, and `active`, the requests in the process counting this one) and `end` (`path`,
+`tokens`, `outcome`: done, left or failed). It does not queue: `active` above `-np` is the caller's fault.
 For the openai backend, `with fake.serve() as base_url:` runs one on a TCP port.
 """
 

@@ -1,4 +1,4 @@
-"""`slotwise pull`: through the server if one runs, so that it serves the model at once, and else right here."""
+"""`slotwise pull`: through the server if one runs, which then serves the model at once; else here."""
 
 import asyncio
 from pathlib import Path

@@ -3,13 +3,12 @@
 import asyncio
 import time
 from typing import Any
-from urllib.parse import quote
 
 import click
 import orjson
 
 from slotwise.cli.options import json_option, print_json, print_table, printable, transport_options
-from slotwise.client.transport import Transport
+from slotwise.client.transport import Transport, segment
 from slotwise.runners.progress import show_progress
 from slotwise.units import format_size
 
@@ -101,7 +100,7 @@ def install(upgrade: bool, as_json: bool) -> None:
 
 
 def _path(runner: str) -> str:
-    return f"/v1/runners/{quote(runner, safe='')}"
+    return f"/v1/runners/{segment(runner)}"
 
 
 def _print_runners(runners: list[dict[str, Any]]) -> None:

@@ -95,12 +95,12 @@ def make_model(entry: Entry, runners: RunnerSettings, machine: Placement) -> Mod
     if not 0 < len(entry.name.encode(errors="replace")) <= ID_BYTES or not entry.name.isprintable():
         raise InvalidInput(f"the model name {entry.name!r} must be 1 to {ID_BYTES} bytes of printable text")
     settings, estimate, files = entry.settings, None, None
-    if entry.weights is not None:
-        backend = settings.backend or ("ollama" if settings.ollama_engine else runners.backend)
+    if entry.weights is not None and settings.backend != "openai":
+        backend, executable = runners.choose(settings.backend, settings.executable, settings.ollama_engine)
         settings = replace(
             with_defaults(entry.weights, settings, runners),
             backend=backend,
-            executable=settings.executable or (runners.executable if backend == runners.backend else None),
+            executable=executable,
             keep_alive=runners.keep_alive if settings.keep_alive is None else settings.keep_alive,
         )
         stamps = [(part.digest, part.modified_at_ms) for part in entry.weights.parts]

@@ -21,7 +21,7 @@ class Gate:
         self.idle_since_s = time.monotonic()
         self.last_rank = PLAIN
         self.keep_alive_s: float | None = None
-        """What the latest request asked for, if anything."""
+        """What a request last asked for. As in Ollama, it holds until the model is unloaded."""
         self._by_rank: list[dict[Demand, None]] = [{} for _ in range(INTERACTIVE + 1)]
         self._waiters: dict[asyncio.Future[RunnerClient], None] = {}
 
@@ -56,7 +56,8 @@ class Gate:
     def add(self, demand: "Demand") -> None:
         self._by_rank[demand.rank][demand] = None
         self.demands += 1
-        self.keep_alive_s = demand.keep_alive_s
+        if demand.keep_alive_s is not None:
+            self.keep_alive_s = demand.keep_alive_s
         self.changed()
 
     def remove(self, demand: "Demand") -> None:
@@ -108,7 +109,7 @@ class Demand:
         self._gate.remove(self)
 
     def runner(self) -> "_Use":
-        """`async with demand.runner() as client` waits for the model, which then stays until the block ends."""
+        """`async with demand.runner() as client` waits for the model, and keeps it until the block ends."""
         return _Use(self, self._gate)
 
 

@@ -58,6 +58,7 @@ class RunnerInstance:
     error: str | None = None
     started_at_ms: int = field(default_factory=now_ms)
     last_used_at_ms: int = field(default_factory=now_ms)
+    _requests: int = field(default=0, repr=False)
     _tail: bytearray = field(default_factory=bytearray, repr=False)
 
     @property
@@ -73,6 +74,12 @@ class RunnerInstance:
         if allowed := status in TRANSITIONS[self.status]:
             self.status = status
         return allowed
+
+    def count_request(self, change: int) -> None:
+        self._requests += change
+        self.last_used_at_ms = now_ms()
+        if self.status in (RunnerStatus.READY, RunnerStatus.BUSY):
+            self.move(RunnerStatus.BUSY if self._requests else RunnerStatus.READY)
 
     def record_output(self, chunk: bytes) -> None:
         self._tail += chunk

@@ -65,10 +65,9 @@ class RunnerManager:
         progress: OnProgress | None = None,
     ) -> Path:
         """The configured executable, else the one on `PATH`, else llama.cpp installed into the cache."""
-        backend = backend or self.settings.backend
+        backend, configured = self.settings.choose(backend, executable)
         if backend not in BACKENDS:
             raise InvalidInput(f"{backend!r} is not a backend: use {' or '.join(BACKENDS)}")
-        configured = executable or (self.settings.executable if backend == self.settings.backend else None)
         return await find_executable(
             BACKENDS[backend],
             configured,
@@ -89,7 +88,7 @@ class RunnerManager:
     ) -> RunnerInstance:
         """A runner that is ready for `load`. `ollama_engine` implies the `ollama` backend."""
         weights = await asyncio.to_thread(open_weights, Path(model_path).expanduser().absolute())
-        backend = backend or ("ollama" if ollama_engine else self.settings.backend)
+        backend, executable = self.settings.choose(backend, executable, ollama_engine)
         program = await self.find_runner(backend, executable)
         instance = RunnerInstance(
             id=f"runner-{secrets.token_hex(4)}",

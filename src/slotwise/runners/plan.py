@@ -85,10 +85,9 @@ def make_plan(machine: Placement, residents: Sequence[Resident], wants: Iterable
             plan.start[want.name] = placement
             used += Counter(placement)
         elif choice := _choose_victims(want, machine, used, unclaimed, now_s):
-            victims, placement = choice
+            victims, placement, due_s = choice
             unclaimed = [resident for resident in unclaimed if resident not in victims]
             used += Counter(placement) - _total(victims)
-            due_s = max(_evictable_at(victim, want) for victim in victims)
             if due_s <= now_s:
                 plan.evict |= {victim.name: want.rank == INTERACTIVE for victim in victims}
             else:
@@ -140,8 +139,8 @@ def _evictable_at(resident: Resident, want: Want) -> float | None:
 
 def _choose_victims(
     want: Want, machine: Placement, used: Counter[str], residents: list[Resident], now_s: float
-) -> tuple[list[Resident], Placement] | None:
-    """The cheapest residents whose going makes room, none of them needlessly, and the placement then."""
+) -> tuple[list[Resident], Placement, float] | None:
+    """The cheapest residents whose going makes room, none needlessly; the placement then; and when."""
     due = {r.name: max(at, now_s) for r in residents if (at := _evictable_at(r, want)) is not None}
 
     def cost(resident: Resident) -> tuple[bool, bool, bool, float, int, float]:
@@ -163,4 +162,4 @@ def _choose_victims(
         rest = [victim for victim in victims if victim is not spared]
         if (without := place(want.need, machine, used - _total(rest))) is not None:
             victims, placement = rest, without
-    return victims, placement
+    return victims, placement, max(due[victim.name] for victim in victims)

@@ -32,7 +32,7 @@ log = logging.getLogger("slotwise.runners")
 
 
 class Planner:
-    """`preempt` is told of a model whose batch work must yield, and `vacated` of one that is gone for good."""
+    """`preempt` is told of a model whose batch work must yield, `vacated` of one that is gone for good."""
 
     def __init__(self, preempt: Callable[[str], None], vacated: Callable[[str], None]) -> None:
         self.machine: Placement = {RAM: 0}

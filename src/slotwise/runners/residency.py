@@ -14,13 +14,14 @@ import math
 import time
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
 from slotwise.errors import RunnerError, SlotwiseError
 from slotwise.runners.catalogue import Model
 from slotwise.runners.demand import Gate
-from slotwise.runners.instance import RunnerInstance, RunnerStatus, now_ms
+from slotwise.runners.instance import RunnerInstance
 from slotwise.runners.manager import RunnerManager
-from slotwise.runners.plan import PLAIN, SPARE, Placement, Resident, Want, gpus_of
+from slotwise.runners.plan import INTERACTIVE, SPARE, Placement, Resident, Want, gpus_of
 
 FIRST_BACKOFF_S = 0.25
 LONGEST_BACKOFF_S = 15.0
@@ -42,7 +43,7 @@ class Phase(Enum):
 class Residency:
     def __init__(self, model: Model, manager: RunnerManager, changed: Callable[["Residency"], None]) -> None:
         self.model = model
-        self.gate = Gate(self._on_gate)
+        self.gate = Gate(lambda: changed(self))
         self.phase = Phase.UNLOADED
         self.instance: RunnerInstance | None = None
         self.placement: Placement = {}
@@ -81,7 +82,9 @@ class Residency:
             # Having had its turn, a model goes to the back of its rank however old its requests are.
             return Want(name, need, first.rank, max(first.since_s, self._unloaded_at_s))
         if self.wanted_unasked and now_s < self.expires_at_s:
-            return Want(name, need, PLAIN if self.model.settings.pinned else SPARE, self._unloaded_at_s)
+            # A pinned model goes before all others, unless it keeps failing.
+            first_in_line = self.model.settings.pinned and self._backoff_s == FIRST_BACKOFF_S
+            return Want(name, need, INTERACTIVE if first_in_line else SPARE, self._unloaded_at_s)
         return None
 
     def as_resident(self) -> Resident | None:
@@ -136,17 +139,12 @@ class Residency:
             self.gate.close()
             self._stop.set_result(grace_s)
 
-    def _on_gate(self) -> None:
-        if self.instance is not None and self.phase is Phase.SERVING:
-            self.instance.move(RunnerStatus.BUSY if self.gate.users else RunnerStatus.READY)
-            self.instance.last_used_at_ms = now_ms()
-        self._changed(self)
-
     async def _run(self, stop: asyncio.Future[float], machine_has_gpus: bool) -> None:
         began_s = time.monotonic()
         serving = asyncio.create_task(self._serve(self.model, began_s, machine_has_gpus))
         try:
-            await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [serving, stop]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if stop.done():
                 serving.cancel()
                 await asyncio.gather(serving, return_exceptions=True)
@@ -154,6 +152,8 @@ class Residency:
                     await self._manager.kill(self.instance.id, stop.result())
                 self.wanted_unasked &= self.model.settings.pinned
                 self._backoff_s = FIRST_BACKOFF_S
+                if not self.gate.demands:
+                    self.gate.keep_alive_s = None
             else:
                 self._back_off(serving.exception(), lived_s=time.monotonic() - began_s)
         finally:
@@ -165,8 +165,8 @@ class Residency:
 
     async def _serve(self, model: Model, began_s: float, machine_has_gpus: bool) -> None:
         """Returns when the runner has died. Raises if it never served."""
-        assert model.weights is not None and model.settings.backend != "openai"
         settings = model.settings
+        assert model.weights is not None and settings.backend != "openai"
         shares = {gpu: self.placement[gpu] for gpu in gpus_of(self.placement)}
         visible = {"CUDA_VISIBLE_DEVICES": ",".join(shares)} if machine_has_gpus else {}
         self.instance = instance = await self._manager.spawn(
@@ -191,7 +191,7 @@ class Residency:
             self._protected_until_s = now_s + self._residency_s(load_s=now_s - began_s)
             if not self._dismissed:
                 self.gate.open(instance.client)
-            self._on_gate()
+            self._changed(self)
         await instance.process.wait()
         self.gate.close()
         self.phase, self.wanted_unasked = Phase.STOPPING, True

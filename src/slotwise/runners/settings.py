@@ -1,7 +1,7 @@
 """The `[runners]` and `[models.NAME]` tables of the configuration."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 from urllib.parse import urlsplit
 
 import msgspec
@@ -24,7 +24,7 @@ PRIORITY_CLASSES = ("interactive", "verification", "batch")
 
 
 class RunnerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    backend: LocalBackend = "llama-server"
+    backend: LocalBackend | None = None
     executable: str | None = None
     """The program of the default backend: a path, or a name on `PATH`."""
     auto_install: bool = True
@@ -46,6 +46,18 @@ class RunnerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             raise InvalidInput("load_timeout must be above zero")
         if self.stop_grace < 0 or (self.min_residency or 0) < 0:
             raise InvalidInput("stop_grace and min_residency cannot be negative")
+
+    def choose(
+        self, backend: LocalBackend | None, executable: str | None, ollama_engine: bool = False
+    ) -> tuple[LocalBackend, str | None]:
+        """The backend and the executable for a model that names these itself, or does not."""
+        default = self.backend or _backend_of(self.executable) or "llama-server"
+        chosen = backend or ("ollama" if ollama_engine else _backend_of(executable) or default)
+        return chosen, executable or (self.executable if chosen == default else None)
+
+
+def _backend_of(executable: str | None) -> LocalBackend | None:
+    return next((name for name in get_args(LocalBackend) if Path(executable or "").name == name), None)
 
 
 class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

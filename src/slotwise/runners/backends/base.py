@@ -11,6 +11,7 @@ from pathlib import Path
 
 from slotwise.errors import InvalidInput
 from slotwise.processes import spawn
+from slotwise.runners.backends.http import HttpClient
 from slotwise.runners.instance import RunnerInstance
 from slotwise.runners.models.weights import Weights
 from slotwise.runners.progress import OnProgress
@@ -59,6 +60,10 @@ class Backend(ABC):
         self, weights: Weights, options: LoadOptions, gpu_shares: Mapping[str, int]
     ) -> LoadOptions:
         """Returns, once the model answers, the options that the runner really took."""
+
+    def _connect(self, address: str) -> HttpClient:
+        self.instance.address = address
+        return HttpClient(address, self.instance.diagnose, count_request=self.instance.count_request)
 
     async def close(self) -> None:
         if hasattr(self.instance, "client"):

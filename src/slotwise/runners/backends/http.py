@@ -34,9 +34,11 @@ class HttpClient(RunnerClient):
         headers: Mapping[str, str] | None = None,
         *,
         reuse: bool = False,
+        count_request: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.features = Features()
         self.diagnose = diagnose
+        self.count_request = count_request
         socket_path = address.removeprefix("unix:") if address.startswith("unix:") else None
         self._base = URL("http://localhost" if socket_path else address)
         self._urls: dict[str, URL] = {}
@@ -109,7 +111,12 @@ class HttpReply(RunnerReply):
         self._request = path, body
 
     async def __aenter__(self) -> "HttpReply":
-        self._response = await self._client.send(*self._request)
+        self._client.count_request(+1)
+        try:
+            self._response = await self._client.send(*self._request)
+        except BaseException:
+            self._client.count_request(-1)
+            raise
         self.status = self._response.status
         self.content_type = self._response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
         return self
@@ -117,6 +124,7 @@ class HttpReply(RunnerReply):
     async def __aexit__(self, *_: object) -> None:
         # Once the body's end has arrived, the connection is back in the pool and this does not touch it.
         self._response.close()
+        self._client.count_request(-1)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         content = self._response.content

@@ -97,5 +97,5 @@ class _Downloads:
         self._report(sum(self._done_bytes.copy().values()))
 
     def __getattr__(self, _event: str) -> Callable[..., int]:
-        """Rattler hands back what a `*_start` event returns, so passing on its argument tells downloads apart."""
+        """Rattler hands back what a `*_start` event returns, so echoing its index tells downloads apart."""
         return lambda index=0, *_: index if isinstance(index, int) else 0

@@ -12,7 +12,6 @@ from slotwise.errors import RunnerError
 from slotwise.limits import MIB
 from slotwise.runners.backends import install as installer
 from slotwise.runners.backends.base import Backend, free_port, help_text, poll
-from slotwise.runners.backends.http import HttpClient
 from slotwise.runners.client import Features
 from slotwise.runners.memory import MICRO_BATCH
 from slotwise.runners.models.weights import Weights
@@ -38,11 +37,11 @@ class LlamaServer(Backend):
             short = len(tempfile.gettempdir().encode()) <= SOCKET_FOLDER_BYTES
             self._folder = Path(tempfile.mkdtemp(prefix="slotwise-", dir=None if short else "/tmp"))
             self._listen = ["--host", str(self._folder / "runner.sock")]
-            self.instance.address = f"unix:{self._listen[1]}"
+            address = f"unix:{self._listen[1]}"
         else:
             self._listen = ["--host", "127.0.0.1", "--port", str(free_port())]
-            self.instance.address = f"http://127.0.0.1:{self._listen[3]}"
-        self.instance.client = self._client = HttpClient(self.instance.address, self.instance.diagnose)
+            address = f"http://127.0.0.1:{self._listen[3]}"
+        self.instance.client = self._client = self._connect(address)
 
     async def load(
         self, weights: Weights, options: LoadOptions, gpu_shares: Mapping[str, int]

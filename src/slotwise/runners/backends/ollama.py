@@ -10,7 +10,6 @@ import orjson
 
 from slotwise.errors import RunnerError, Unavailable
 from slotwise.runners.backends.base import Backend, free_port, help_text, poll
-from slotwise.runners.backends.http import HttpClient
 from slotwise.runners.backends.ollama_client import OllamaClient
 from slotwise.runners.backends.prompt import ChatTemplate
 from slotwise.runners.memory import MICRO_BATCH, layer_count
@@ -43,8 +42,7 @@ class OllamaRunner(Backend):
                 f"cannot start: {launch.executable} has no `ollama runner` for GGUF files; {_REMEDY}"
             )
         port = free_port()
-        self.instance.address = f"http://127.0.0.1:{port}"
-        self._http = HttpClient(self.instance.address, self.instance.diagnose)
+        self._http = self._connect(f"http://127.0.0.1:{port}")
         self.instance.client = self._client = OllamaClient(self._http, self.instance.model)
         arguments = ["runner", *engine, "--model", str(self.instance.model_path), "--port", str(port)]
         await launch.start(arguments, self._environment())
@@ -89,12 +87,13 @@ class OllamaRunner(Backend):
 
 def load_request(weights: Weights, options: LoadOptions, gpu_shares: Mapping[str, int]) -> dict[str, Any]:
     assert options.num_ctx is not None
+    batch_size = options.batch_size or (options.num_ctx if options.embeddings else MICRO_BATCH)
     quantised = options.kv_cache_type != "f16"
     return {
         "Operation": _COMMIT,
         "Parallel": options.parallel,
         "KvSize": options.parallel * options.num_ctx,
-        "BatchSize": options.batch_size or (options.num_ctx if options.embeddings else MICRO_BATCH),
+        "BatchSize": min(batch_size, options.num_ctx),
         "NumThreads": options.num_threads or usable_cpus(),
         "FlashAttention": _FLASH_ATTENTION[quantised or options.flash_attention],
         "KvCacheType": options.kv_cache_type if quantised else "",

@@ -173,9 +173,9 @@ def _finish_reason(line: Json) -> str:
 
 def _logprobs(entries: list[Json] | None) -> Json:
     def token(entry: Json) -> Json:
-        return {"token": entry["Token"], "logprob": entry["Logprob"], "bytes": list(entry["Token"].encode())}
+        return {"token": entry["token"], "logprob": entry["logprob"], "bytes": list(entry["token"].encode())}
 
-    content = [token(e) | {"top_logprobs": [*map(token, e.get("TopLogprobs") or ())]} for e in entries or ()]
+    content = [token(e) | {"top_logprobs": [*map(token, e.get("top_logprobs") or ())]} for e in entries or ()]
     return {"logprobs": {"content": content}} if content else {}
 
 

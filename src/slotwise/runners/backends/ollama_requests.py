@@ -42,7 +42,9 @@ def completion_request(request: dict[str, Any], prompt: str) -> dict[str, Any]:
         "Prompt": prompt,
         "Options": options
         | {
-            "num_predict": next((limit for limit in limits if limit is not None), -1),
+            "num_predict": next(
+                (limit or 1 for limit in limits if limit is not None), -1
+            ),  # 0 means no limit.
             "stop": [stop] if isinstance(stop, str) else stop,
         },
         "Grammar": _grammar(request),

@@ -41,27 +41,33 @@ def cached(repository: Repository) -> Weights | None:
 
 async def fetch(repository: Repository, progress: OnProgress, *, refresh: bool = False) -> Weights:
     """From the cache, or else from the hub. `refresh` asks the hub for a newer version regardless."""
-    if not refresh and (weights := await asyncio.to_thread(cached, repository)):
-        return weights
-    home = _home(repository)
+    earlier = await asyncio.to_thread(cached, repository)
+    if earlier is not None and not refresh:
+        return earlier
+    home, waiting = _home(repository), Progress(f"Waiting for another pull of {repository.id}")
     try:
         async with Hub(repository.id) as hub:
             files = await hub.list_files()
-            async with locked(
-                home / "lock", lambda: progress(Progress(f"Waiting for another pull of {repository.id}"))
-            ):
+            async with locked(home / "lock", lambda: progress(waiting)):
                 if gguf := choose_gguf(repository, files):
                     weights = await _download(hub, *gguf, home, progress)
                 else:
                     weights = await _convert(hub, *choose_safetensors(repository, files), home, progress)
-                projector = weights.projector and str(weights.projector.path.relative_to(home))
-                manifest = _Manifest(str(weights.path.relative_to(home)), projector)
-                await asyncio.to_thread(
-                    write_whole, _manifest_path(repository), msgspec.json.encode(manifest)
-                )
+                await asyncio.to_thread(_commit, repository, weights, earlier)
                 return weights
     except OSError as error:
         raise StorageError(f"cannot store {repository} in {home}: {error.strerror or error}") from error
+
+
+def _commit(repository: Repository, weights: Weights, replaced: Weights | None) -> None:
+    home = _home(repository)
+    projector = str(weights.projector.path.relative_to(home)) if weights.projector else None
+    manifest = _Manifest(str(weights.path.relative_to(home)), projector)
+    write_whole(_manifest_path(repository), msgspec.json.encode(manifest))
+    if replaced is not None:
+        version = replaced.path.relative_to(home).parts[0]
+        if not any(version in other.read_text() for other in home.glob("*.json")):
+            shutil.rmtree(home / version, ignore_errors=True)
 
 
 def _home(repository: Repository) -> Path:
@@ -81,8 +87,8 @@ def _check_space(folder: Path, files: list[HubFile], extra_bytes: int = 0) -> No
     needed_bytes = sum(file.size_bytes for file in files) + extra_bytes - held_bytes
     if needed_bytes > (free_bytes := shutil.disk_usage(folder.parent).free):
         raise StorageError(
-            f"the model needs {format_size(needed_bytes)} in {folder.parent}, which has {format_size(free_bytes)} "
-            "free: make room, or set SLOTWISE_CACHE_DIR"
+            f"the model needs {format_size(needed_bytes)} in {folder.parent}, "
+            f"which has {format_size(free_bytes)} free: make room, or set SLOTWISE_CACHE_DIR"
         )
 
 

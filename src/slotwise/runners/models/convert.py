@@ -62,7 +62,7 @@ class Conversion:
             self._vocabulary = read_vocabulary(folder, config)
 
     def write(self, shards: list[Path], target: Path, report: Callable[[float], None]) -> None:
-        """`report` gets the share that is done, and may raise to stop. `target` appears whole or not at all."""
+        """`report` gets the share that is done, and may raise to stop. `target` is never half there."""
         for stale in target.parent.glob("*.partial"):
             stale.unlink(missing_ok=True)
         draft = target.with_name(f"{secrets.token_hex(4)}.partial")
@@ -84,7 +84,7 @@ class Conversion:
         except (Unsupported, LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
             reason = str(error) if isinstance(error, Unsupported) else f"its files are malformed ({error!r})"
             raise InvalidInput(
-                f"Slotwise cannot convert {self._name}: {reason}. Name a GGUF repository of this model instead, "
+                f"Slotwise cannot convert {self._name}: {reason}. Name a GGUF repository of this model, "
                 "or convert it with llama.cpp's convert_hf_to_gguf.py and serve the file",
                 code="unsupported_model",
             ) from None
@@ -157,7 +157,7 @@ class Conversion:
             yield gguf.quantize(values, _kind_for(tensor))
 
     def _llama3_stretches(self) -> NDArray[np.float32]:
-        """What each rotary frequency is divided by: 1 for the fast, `factor` for the slow, a blend between."""
+        """What each rotary frequency is divided by: from 1 for the fast to `factor` for the slow."""
         frequencies = self._rope_base ** -(np.arange(0, self._head_length, 2) / self._head_length)
         turns = frequencies * self._rope.get("original_max_position_embeddings", 8192) / (2 * math.pi)
         low, high = self._rope.get("low_freq_factor", 1), self._rope.get("high_freq_factor", 4)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from slotwise.errors import InvalidInput
 from slotwise.limits import MIB
+from slotwise.runners.models.formats import BLOCKS
 from slotwise.units import format_size
 
 HEADER_BYTES = 256 * MIB
@@ -171,14 +172,12 @@ def _parse(cursor: _Cursor, modified_at_ms: int) -> Header:
 
 
 def _tensor(cursor: _Cursor) -> tuple[int, Tensor]:
-    from gguf.constants import GGML_QUANT_SIZES
-
     name, dimensions = cursor.string(), cursor.number(_U32)
     if dimensions > 8:
         raise cursor.corrupt(f"a tensor has {dimensions} dimensions")
     elements = math.prod(cursor.number(_U64) for _ in range(dimensions))
     # A type that is newer than this table is left for the runner to judge, and counted at one bit a weight.
-    block_elements, block_bytes = GGML_QUANT_SIZES.get(cursor.number(_U32), (8, 1))
+    block_elements, block_bytes = BLOCKS.get(cursor.number(_U32), (8, 1))
     return cursor.number(_U64), Tensor(name, elements, elements // block_elements * block_bytes)
 
 

@@ -85,7 +85,7 @@ class Hub:
                         ]
                     except (ValueError, KeyError, TypeError):
                         raise _Transient("its reply is not a list of files") from None
-                    following = response.links.get("next", {}).get("url")
+                    following = response.links["next"]["url"] if "next" in response.links else None
                 if not isinstance(following, URL) or following.origin() != url.origin():
                     break
                 url = following
@@ -161,7 +161,8 @@ class Hub:
         log_in = "set HF_TOKEN or run `hf auth login`"
         if code == "GatedRepo":
             raise Forbidden(
-                f"{self.repository} is gated: accept its terms at {self._endpoint}/{self.repository}, then {log_in}",
+                f"{self.repository} is gated: accept its terms at {self._endpoint}/{self.repository}, "
+                f"then {log_in}",
                 code="gated_repository",
             )
         if status == 404 or code == "RepoNotFound":

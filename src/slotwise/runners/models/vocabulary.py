@@ -11,7 +11,7 @@ from gguf import GGUFWriter, TokenType
 
 from slotwise.documents import decode_text
 
-# llama.cpp has its word splitters built in, by name. Each is recognised here by how it treats digits and case.
+# llama.cpp has its word splitters built in, by name. Each is known by how it treats case and digits.
 _SPLITTERS = (
     (r"\p{Lu}\p{Lt}", r"\p{N}{1,3}", "gpt-4o"),
     (r"\p{Lu}\p{Lt}", r"|\p{N}|", "tekken"),

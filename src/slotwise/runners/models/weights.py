@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.errors import InvalidInput
+from slotwise.runners.models.formats import FILE_TYPES
 from slotwise.runners.models.header import Header, Tensor, read_header
 from slotwise.runners.names import SPLIT_SUFFIX, file_model_name
 
@@ -50,12 +51,8 @@ class Weights:
 
     @property
     def quantization(self) -> str:
-        from gguf.constants import LlamaFileType
-
-        try:
-            return LlamaFileType(self.metadata["general.file_type"]).name.partition("_")[2]
-        except (KeyError, ValueError):
-            return "unknown"
+        kind = self.metadata.get("general.file_type")
+        return FILE_TYPES.get(kind, "unknown") if isinstance(kind, int) else "unknown"
 
     @property
     def chat_template(self) -> str | None:

@@ -114,7 +114,7 @@ async def system(request: web.Request) -> web.Response:
 
 @routes.get("/v1/system/reserve")
 async def reserve(request: web.Request) -> web.StreamResponse:
-    """Sends `{"devices", "env"}` once the memory is free, or an error, and holds it until either side closes."""
+    """Sends `{"devices", "env"}` once the memory is free, or an error, and holds it while connected."""
     parts = request.app[PARTS]
     size_bytes = query_int(request, "size_bytes", 0, highest=LARGEST_INTEGER) or None
     # No heartbeat: a holder that is paused still has its memory.
