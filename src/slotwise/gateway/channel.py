@@ -1,0 +1,117 @@
+"""One HTTP reply that may be long in coming: its headers wait out a grace period, then pings keep it alive."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Final, Self
+
+from aiohttp import web
+from aiohttp.http_writer import StreamWriter
+
+from slotwise.gateway.settings import GatewaySettings
+
+# Without these a reverse proxy collects the stream, or compresses it, before passing it on.
+_UNBUFFERED: Final = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
+_SMALL_BYTES: Final = 4096
+
+
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # They leave in one packet with the first bytes of the body.
+
+
+class Channel:
+    """Until it has a `response`, the caller can still answer with any status it likes."""
+
+    def __init__(
+        self,
+        request: web.Request,
+        headers: Mapping[str, str],
+        content_type: str,
+        ping: bytes,
+        grace_s: float,
+        settings: GatewaySettings,
+    ) -> None:
+        self.response: web.StreamResponse | None = None
+        self._request = request
+        self._headers = headers  # Its owner may add to it until the reply opens.
+        self._writer: StreamWriter = request.writer  # type: ignore[assignment]
+        self._content_type = content_type
+        self._ping = ping
+        self._settings = settings
+        self._quiet = True
+        self._pinging: asyncio.Task[None] | None = None
+        # One timer a reply, which looks at a flag: a chunk costs no clock reading and no rescheduling.
+        self._timer = asyncio.get_running_loop().call_later(grace_s, self._tick)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop_pinging()
+
+    async def write(self, data: bytes) -> None:
+        """`data` is on its way before this first suspends, so cancelling the wait loses nothing.
+
+        A client that has gone, or has stopped reading, ends the call as aiohttp ends it: by cancellation.
+        """
+        self._quiet = False
+        try:
+            await self._send(data)
+            if self._writer.protocol.writing_paused:
+                async with asyncio.timeout(self._settings.stall_timeout):
+                    await self._writer.drain()
+        except (ConnectionError, TimeoutError):
+            self.abort()
+            raise asyncio.CancelledError from None
+
+    async def end(self, data: bytes) -> None:
+        self._stop_pinging()
+        try:
+            response = await self._open() if self.response is None else self.response
+            if len(data) <= _SMALL_BYTES and not self._writer.protocol.writing_paused:
+                await response.write_eof(data)
+            else:
+                # `write_eof` would wait for the client without a limit. aiohttp calls it after the handler.
+                await self._send(data)
+        except ConnectionError:
+            self.abort()
+
+    def abort(self) -> None:
+        """Breaks the connection, which is all that can tell a client that a body it has begun is no good."""
+        self._stop_pinging()
+        if (transport := self._request.transport) is not None:
+            transport.abort()
+
+    def outcome(self) -> web.StreamResponse:
+        """What the handler returns once the reply has ended."""
+        assert self.response is not None
+        return self.response
+
+    async def _send(self, data: bytes) -> None:
+        if self.response is None:
+            await self._open()
+        await self._writer.write(data, drain=False)
+
+    async def _open(self) -> web.StreamResponse:
+        self.response = _Response(
+            headers={"Content-Type": self._content_type, **_UNBUFFERED, **self._headers}
+        )
+        await self.response.prepare(self._request)
+        return self.response
+
+    def _tick(self) -> None:
+        loop = asyncio.get_running_loop()
+        if self._quiet and not self._writer.protocol.writing_paused:
+            self._pinging = loop.create_task(self._send_ping())
+        self._quiet = True
+        self._timer = loop.call_later(self._settings.ping_interval, self._tick)
+
+    async def _send_ping(self) -> None:
+        try:
+            await self._send(self._ping)
+        except ConnectionError:
+            self.abort()
+
+    def _stop_pinging(self) -> None:
+        self._timer.cancel()
+        if self._pinging is not None:
+            self._pinging.cancel()

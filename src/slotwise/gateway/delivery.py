@@ -1,0 +1,74 @@
+"""Answers an HTTP request from the pipeline, in the request's dialect."""
+
+from collections.abc import Awaitable
+
+import orjson
+from aiohttp import web
+
+from slotwise.errors import SlotwiseError
+from slotwise.gateway.channel import Channel
+from slotwise.gateway.dialects.exchange import Exchange, StreamingExchange
+from slotwise.gateway.service import Gateway
+from slotwise.gateway.ticket import Ticket
+
+
+class Delivery:
+    """A failure is raised while a status can still tell of it. After that the body has to."""
+
+    def __init__(self, gateway: Gateway, request: web.Request, ticket: Ticket) -> None:
+        self.headers = {"X-Slotwise-Request-Id": ticket.request_id}
+        self._gateway, self._request, self._ticket = gateway, request, ticket
+
+    def deliver(self, exchange: Exchange) -> Awaitable[web.StreamResponse]:
+        if exchange.stream and isinstance(exchange, StreamingExchange):
+            return self._stream(exchange)
+        return self._whole(exchange)
+
+    async def _stream(self, exchange: StreamingExchange) -> web.StreamResponse:
+        settings = self._gateway.settings
+        with self._channel(exchange.content_type, exchange.ping, settings.stream_grace) as channel:
+            try:
+                await self._gateway.stream(
+                    self._ticket, exchange, _Translator(exchange, channel), self._admitted
+                )
+            except SlotwiseError as error:
+                if channel.response is None:
+                    raise
+                await channel.end(exchange.fail(error))
+        return channel.outcome()
+
+    async def _whole(self, exchange: Exchange) -> web.StreamResponse:
+        with self._channel("application/json", b" ", self._gateway.settings.reply_grace) as channel:
+            try:
+                body = orjson.dumps(await self._gateway.answer(self._ticket, exchange, self._admitted))
+            except SlotwiseError:
+                if channel.response is None:
+                    raise
+                channel.abort()  # The status said 200. A broken connection makes the SDKs try again.
+            else:
+                if channel.response is None:
+                    return web.Response(body=body, content_type="application/json", headers=self.headers)
+                await channel.end(body)
+        return channel.outcome()
+
+    def _channel(self, content_type: str, ping: bytes, grace_s: float) -> Channel:
+        return Channel(self._request, self.headers, content_type, ping, grace_s, self._gateway.settings)
+
+    def _admitted(self, request_id: str, queue_ms: int) -> None:
+        self.headers["X-Slotwise-Queue-Ms"] = str(queue_ms)
+        if request_id.isascii() and request_id.isprintable():  # The holder of a lease chose its id.
+            self.headers["X-Slotwise-Request-Id"] = request_id
+
+
+class _Translator:
+    __slots__ = ("_channel", "_exchange")
+
+    def __init__(self, exchange: StreamingExchange, channel: Channel) -> None:
+        self._exchange, self._channel = exchange, channel
+
+    async def write(self, run: bytes) -> None:
+        if data := self._exchange.translate(run):
+            await self._channel.write(data)
+
+    async def end(self, last_run: bytes) -> None:
+        await self._channel.end(self._exchange.translate(last_run) + self._exchange.finish())

@@ -1,0 +1,1 @@
+"""One module per API that clients speak. Each translates to and from the OpenAI shape that runners use."""

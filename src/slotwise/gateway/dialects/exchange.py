@@ -1,0 +1,101 @@
+"""What a dialect makes of one call, and the pieces of the OpenAI shape that all dialects build."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Final
+
+import orjson
+
+from slotwise.errors import SlotwiseError
+from slotwise.gateway.events import Json
+
+CHAT: Final = "/v1/chat/completions"
+COMPLETIONS: Final = "/v1/completions"
+EMBEDDINGS: Final = "/v1/embeddings"
+RERANK: Final = "/v1/rerank"
+
+
+class Exchange(ABC):
+    """A request as the runner takes it, and the way back into the client's dialect."""
+
+    content_type: ClassVar[str] = "text/event-stream"
+    ping: ClassVar[bytes] = b": ping\n\n"
+    """Bytes that the dialect's clients skip, wherever they fall between two events."""
+    native: ClassVar[bool] = False
+    """Whether the client speaks the runner's dialect, and so sees its chunks as they are."""
+    names_stop: ClassVar[bool] = False
+    """Whether a reply must say which stop string ended it."""
+
+    path: str = CHAT
+    body: Json
+    stream: bool = False
+    keep_alive_s: float | None = None
+
+    @abstractmethod
+    def reply(self, whole: Json) -> Json:
+        """The answer to a call that does not stream, from the runner's."""
+
+
+class StreamingExchange(Exchange):
+    @abstractmethod
+    def translate(self, run: bytes) -> bytes:
+        """What the client gets for a run of the runner's events. It may be nothing yet."""
+
+    @abstractmethod
+    def finish(self) -> bytes:
+        """What ends a stream that is complete."""
+
+    @abstractmethod
+    def fail(self, error: SlotwiseError) -> bytes:
+        """What ends a stream that is not."""
+
+
+def first_choice(chunk: Json) -> Json:
+    choices = chunk.get("choices")
+    return choices[0] if choices else {}
+
+
+def reasoning_of(message: Json) -> str:
+    """llama-server and vLLM name it differently."""
+    return message.get("reasoning_content") or message.get("reasoning") or ""
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def content_of(parts: list[Json], separator: str = "\n") -> str | list[Json]:
+    """A plain string where one will do, since every chat template takes that."""
+    if all(part["type"] == "text" for part in parts):
+        return separator.join(part["text"] for part in parts)
+    return parts
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
+    text = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def arguments_of(call: Json) -> Json:
+    """A call's arguments as an object. Those of a call that the token limit cut short are empty."""
+    try:
+        arguments = orjson.loads(call["function"].get("arguments") or "{}")
+    except orjson.JSONDecodeError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def schema_format(schema: Json) -> Json:
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def set_thinking(body: Json, enabled: bool) -> None:
+    """Leaves alone what the caller told the template directly."""
+    options = body.get("chat_template_kwargs")
+    body["chat_template_kwargs"] = {
+        "enable_thinking": enabled,
+        **(options if isinstance(options, dict) else {}),
+    }

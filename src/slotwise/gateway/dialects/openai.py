@@ -1,0 +1,90 @@
+"""The OpenAI dialect. Runners speak it too, so requests are checked and replies are passed on untouched."""
+
+from slotwise.errors import InvalidInput, SlotwiseError
+from slotwise.gateway import events
+from slotwise.gateway.dialects.exchange import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RERANK,
+    Exchange,
+    StreamingExchange,
+)
+from slotwise.gateway.events import Json
+from slotwise.gateway.fields import Fields
+
+
+class _Generation(StreamingExchange):
+    native = True
+
+    def __init__(self, fields: Fields) -> None:
+        self.stream = bool(fields.peek("stream", bool))
+        self.body = fields.rest
+
+    def translate(self, run: bytes) -> bytes:
+        return run
+
+    def finish(self) -> bytes:
+        return events.DONE
+
+    def fail(self, error: SlotwiseError) -> bytes:
+        return events.encode(error.to_wire())
+
+    def reply(self, whole: Json) -> Json:
+        return whole
+
+
+class Chat(_Generation):
+    path = CHAT
+
+    def __init__(self, request: Json) -> None:
+        super().__init__(fields := Fields(request))
+        messages = fields.peek("messages", list)
+        if not messages:
+            raise InvalidInput("messages is required, and must hold at least one message")
+        for index, message in enumerate(messages):
+            if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+                raise InvalidInput(f"messages[{index}] must be an object with a role")
+
+
+class Completion(_Generation):
+    path = COMPLETIONS
+
+    def __init__(self, request: Json) -> None:
+        super().__init__(Fields(request))
+        self.body.pop("messages", None)
+        prompt = request.get("prompt")
+        if not isinstance(prompt, str | list | dict) or prompt == []:
+            raise InvalidInput("prompt is required, and must be a string or an array that is not empty")
+
+
+class Embeddings(Exchange):
+    path = EMBEDDINGS
+
+    def __init__(self, request: Json) -> None:
+        inputs = request.get("input")
+        if not isinstance(inputs, str | list) or inputs == []:
+            raise InvalidInput("input is required, and must be a string or an array that is not empty")
+        self.body = dict(request)
+
+    def reply(self, whole: Json) -> Json:
+        return whole
+
+
+class Rerank(Exchange):
+    """The form that Cohere, Jina and llama-server share."""
+
+    path = RERANK
+
+    def __init__(self, request: Json) -> None:
+        fields = Fields(request)
+        if fields.peek("query", str) is None:
+            raise InvalidInput("query is required, and must be a string")
+        if not fields.peek("documents", list):
+            raise InvalidInput("documents is required, and must hold at least one document")
+        if (top_n := fields.peek("top_n", int)) is not None and top_n < 1:
+            raise InvalidInput("top_n must be at least 1")
+        self.body = fields.rest
+
+    def reply(self, whole: Json) -> Json:
+        return whole

@@ -1,0 +1,327 @@
+"""OpenAI's Responses API, without its stored state: every call carries the whole conversation."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, Final
+
+from slotwise.errors import InvalidInput, SlotwiseError
+from slotwise.gateway import events
+from slotwise.gateway.assembly import as_chunk, call_key
+from slotwise.gateway.dialects.exchange import (
+    StreamingExchange,
+    content_of,
+    first_choice,
+    image_part,
+    reasoning_of,
+    text_part,
+    tool_call,
+)
+from slotwise.gateway.events import Json
+from slotwise.gateway.fields import Fields, present
+
+_ECHOED: Final[Json] = {
+    "model": None,
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+    "top_p": None,
+}
+_CUT_SHORT: Final = {"length": "max_output_tokens", "content_filter": "content_filter"}
+# An item's type, and the stem of the events that carry its text.
+_TEXT_EVENTS: Final = {
+    "message": "response.output_text",
+    "reasoning": "response.reasoning_text",
+    "function_call": "response.function_call_arguments",
+}
+
+
+class _Item:
+    """An output item while it is being written."""
+
+    def __init__(self, index: int, kind: str, prefix: str, **members: Any) -> None:
+        self.kind = kind
+        self.pieces: list[str] = []
+        self.logprobs: list[Json] = []
+        self._index = index
+        self._head = {"id": f"{prefix}_{secrets.token_hex(12)}", "type": kind, **members}
+        self._where = {"item_id": self._head["id"], "output_index": index}
+        if kind != "function_call":
+            self._where["content_index"] = 0
+
+    def as_json(self, status: str) -> Json:
+        if self.kind == "function_call":
+            return self._head | {"status": status, "arguments": "".join(self.pieces)}
+        return self._head | {"status": status, "content": [self._part()] if self.pieces else []}
+
+    def begin(self) -> Iterator[Json]:
+        yield {
+            "type": "response.output_item.added",
+            "output_index": self._index,
+            "item": self.as_json("in_progress"),
+        }
+        if self.kind != "function_call":
+            yield {"type": "response.content_part.added", **self._where, "part": self._part()}
+
+    def add(self, text: str, logprobs: list[Json]) -> Json:
+        self.pieces.append(text)
+        self.logprobs += logprobs
+        return self._text_event("delta", logprobs, delta=text)
+
+    def end(self, status: str) -> Iterator[Json]:
+        text = "".join(self.pieces)
+        if self.kind == "function_call":
+            yield self._text_event("done", [], arguments=text, name=self._head["name"])
+        else:
+            yield self._text_event("done", self.logprobs, text=text)
+            yield {"type": "response.content_part.done", **self._where, "part": self._part()}
+        yield {"type": "response.output_item.done", "output_index": self._index, "item": self.as_json(status)}
+
+    def _text_event(self, stage: str, logprobs: list[Json], **members: str) -> Json:
+        event = {"type": f"{_TEXT_EVENTS[self.kind]}.{stage}", **self._where, **members}
+        return event | {"logprobs": logprobs} if self.kind == "message" else event
+
+    def _part(self) -> Json:
+        text = "".join(self.pieces)
+        if self.kind == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": list(self.logprobs)}
+
+
+class Responses(StreamingExchange):
+    def __init__(self, request: Json) -> None:
+        fields = Fields(request)
+        self.stream = bool(fields.take("stream", bool))
+        self.body = _chat_request(fields)
+        self._head = {
+            "id": f"resp_{secrets.token_hex(12)}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "store": False,
+            **{
+                key: default if request.get(key) is None else request[key] for key, default in _ECHOED.items()
+            },
+        }
+        self._sequence = itertools.count()
+        self._started = False
+        self._items: list[_Item] = []
+        self._calls: dict[object, _Item] = {}
+        self._unended: list[_Item] = []
+        self._finish_reason = ""
+        self._usage: Json = {}
+
+    def reply(self, whole: Json) -> Json:
+        list(self._tell(as_chunk(whole)))
+        return self._response(self._status())
+
+    def translate(self, run: bytes) -> bytes:
+        return self._encode([event for chunk in events.chunks(run) for event in self._tell(chunk)])
+
+    def finish(self) -> bytes:
+        status = self._status()
+        last = {"type": f"response.{status}", "response": self._response(status)}
+        return self._encode([*self._start(), *self._end(status), last])
+
+    def fail(self, error: SlotwiseError) -> bytes:
+        # Some clients act on `response.failed`; OpenAI's own raise only at an event with an `error` member.
+        failed = self._response("failed") | {"error": {"code": "server_error", "message": error.message}}
+        event = {
+            "type": "error",
+            "code": error.code,
+            "message": error.message,
+            "param": None,
+            **error.to_wire(),
+        }
+        return self._encode([*self._start(), {"type": "response.failed", "response": failed}, event])
+
+    def _encode(self, told: list[Json]) -> bytes:
+        return b"".join(
+            events.encode_named(event | {"sequence_number": next(self._sequence)}) for event in told
+        )
+
+    def _tell(self, chunk: Json) -> Iterator[Json]:
+        yield from self._start()
+        self._usage = chunk.get("usage") or self._usage
+        choice = first_choice(chunk)
+        self._finish_reason = choice.get("finish_reason") or self._finish_reason
+        delta = choice.get("delta") or {}
+        if reasoning := reasoning_of(delta):
+            if not self._writing("reasoning"):
+                yield from self._begin("reasoning", "rs", summary=[])
+            yield self._items[-1].add(reasoning, [])
+        if text := delta.get("content"):
+            if not self._writing("message"):
+                yield from self._begin("message", "msg", role="assistant")
+            yield self._items[-1].add(text, (choice.get("logprobs") or {}).get("content") or [])
+        for piece in delta.get("tool_calls") or ():
+            function = piece.get("function") or {}
+            if (key := call_key(piece, next(reversed(self._calls), 0))) not in self._calls:
+                call_id = piece.get("id") or f"call_{secrets.token_hex(12)}"
+                yield from self._begin(
+                    "function_call", "fc", call_id=call_id, name=function.get("name") or ""
+                )
+                self._calls[key] = self._items[-1]
+            if arguments := function.get("arguments"):
+                yield self._calls[key].add(arguments, [])
+
+    def _writing(self, kind: str) -> bool:
+        return bool(self._items) and self._items[-1].kind == kind
+
+    def _start(self) -> Iterator[Json]:
+        if not self._started:
+            self._started = True
+            for stage in ("created", "in_progress"):
+                yield {"type": f"response.{stage}", "response": self._response("in_progress")}
+
+    def _begin(self, kind: str, prefix: str, **members: Any) -> Iterator[Json]:
+        # The pieces of parallel calls may interleave, so those stay open until the end.
+        if self._unended and self._unended[-1].kind != "function_call":
+            yield from self._unended.pop().end("completed")
+        item = _Item(len(self._items), kind, prefix, **members)
+        self._items.append(item)
+        self._unended.append(item)
+        yield from item.begin()
+
+    def _end(self, status: str) -> Iterator[Json]:
+        for item in self._unended:
+            yield from item.end(self._status_of(item, status))
+
+    def _status(self) -> str:
+        return "incomplete" if self._finish_reason in _CUT_SHORT else "completed"
+
+    def _status_of(self, item: _Item, status: str) -> str:
+        return "incomplete" if item is self._items[-1] and status != "completed" else "completed"
+
+    def _response(self, status: str) -> Json:
+        return self._head | {
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": _CUT_SHORT[self._finish_reason]}
+            if status == "incomplete"
+            else None,
+            "output": [item.as_json(self._status_of(item, status)) for item in self._items],
+            "usage": None if status == "in_progress" else _usage(self._usage),
+        }
+
+
+def _usage(usage: Json) -> Json:
+    prompt, completion = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
+    reasoning = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens", 0)
+    return {
+        "input_tokens": prompt,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+        "output_tokens": completion,
+        "output_tokens_details": {"reasoning_tokens": reasoning},
+        "total_tokens": prompt + completion,
+    }
+
+
+def _chat_request(fields: Fields) -> Json:
+    for key in ("previous_response_id", "conversation", "background"):
+        if fields.any(key):
+            raise InvalidInput(
+                f"{key} is not supported, since Slotwise stores no responses: "
+                "send the whole conversation as input",
+                code="unsupported_parameter",
+            )
+    instructions = fields.take("instructions", str)
+    messages = [{"role": "system", "content": instructions}] if instructions else []
+    if isinstance(fields.rest.get("input"), str):
+        messages.append({"role": "user", "content": fields.any("input")})
+    else:
+        for item in fields.objects("input", required=True):
+            _add_item(messages, item)
+    if not messages:
+        raise InvalidInput("input must hold at least one message")
+
+    tools = [_function(tool) for tool in fields.objects("tools") if tool.take("type", str) == "function"]
+    choice, parallel = fields.any("tool_choice"), fields.take("parallel_tool_calls", bool)
+    if isinstance(choice, dict):
+        choice = {"type": "function", "function": {"name": Fields(choice, "tool_choice").need("name", str)}}
+    alternatives = fields.peek("top_logprobs", int)
+    logprobs = "message.output_text.logprobs" in fields.strings("include") or bool(alternatives)
+    known = present(
+        messages=messages,
+        max_tokens=fields.take("max_output_tokens", int),
+        tools=tools or None,
+        tool_choice=choice if tools else None,
+        parallel_tool_calls=parallel if tools else None,
+        response_format=_response_format(fields.object("text").object("format")),
+        reasoning_effort=fields.object("reasoning").take("effort", str),
+        logprobs=logprobs or None,
+    )
+    fields.drop("store", "metadata", "truncation", "max_tool_calls", "stream_options", "n")
+    return fields.rest | known
+
+
+def _function(tool: Fields) -> Json:
+    if tool.peek("name", str) is None:
+        raise InvalidInput(f"{tool.path('name')} is required")
+    return {"type": "function", "function": present(**tool.rest)}
+
+
+def _response_format(text_format: Fields) -> Json | None:
+    kind = text_format.take("type", str)
+    if kind == "json_schema":
+        return {"type": kind, "json_schema": text_format.rest}
+    return {"type": kind} if kind == "json_object" else None
+
+
+def _add_item(messages: list[Json], item: Fields) -> None:
+    match item.take("type", str) or "message":
+        case "message":
+            role = item.need("role", str)
+            _add_message(messages, role, [_part(part) for part in item.parts("content")])
+        case "reasoning":
+            parts = item.objects("content") or item.objects("summary")
+            if text := "\n".join(part.need("text", str) for part in parts):
+                messages.append({"role": "assistant", "content": "", "reasoning_content": text})
+        case "function_call":
+            call = tool_call(item.need("call_id", str), item.need("name", str), item.need("arguments", str))
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            messages[-1].setdefault("tool_calls", []).append(call)
+        case "function_call_output":
+            output = content_of([_part(part) for part in item.parts("output")])
+            messages.append({"role": "tool", "tool_call_id": item.need("call_id", str), "content": output})
+        case kind:
+            raise InvalidInput(
+                f"{item.path('type')}: {kind[:40]!r} is not supported; "
+                "use message, reasoning, function_call or function_call_output"
+            )
+
+
+def _add_message(messages: list[Json], role: str, parts: list[Json]) -> None:
+    role = "system" if role == "developer" else role
+    content = content_of(parts)
+    last = messages[-1] if messages else {}
+    if role == last.get("role") == "assistant" and not last["content"]:
+        last["content"] = content  # the text that follows its own reasoning
+    elif (
+        role == last.get("role") == "system" and isinstance(content, str) and isinstance(last["content"], str)
+    ):
+        last["content"] += f"\n\n{content}"  # many templates take a single system message
+    else:
+        messages.append({"role": role, "content": content})
+
+
+def _part(part: Fields) -> Json:
+    match part.need("type", str):
+        case "text" | "input_text" | "output_text":
+            return text_part(part.need("text", str))
+        case "refusal":
+            return text_part(part.need("refusal", str))
+        case "input_image":
+            return image_part(part.need("image_url", str))
+        case kind:
+            raise InvalidInput(
+                f"{part.path('type')}: {kind[:40]!r} is not supported; send text or an image_url"
+            )

@@ -1,0 +1,145 @@
+"""A generation that needs no editing. This is the hot path: the runner's bytes go to the client unparsed.
+
+The runner is always asked for a stream, since only a stream stops as soon as its client has left.
+"""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Final
+
+import orjson
+
+from slotwise.admission.types import Usage
+from slotwise.errors import InvalidInput, RunnerError, SlotwiseError
+from slotwise.gateway import events
+from slotwise.gateway.assembly import Assembler, as_chunk
+from slotwise.gateway.dialects.exchange import Exchange
+from slotwise.gateway.events import END, Framer, Json
+from slotwise.gateway.work import Holder, Work, as_count, estimate_tokens, failure, refusal, serialise
+from slotwise.runners.client import RunnerClient
+
+Write = Callable[[bytes], Awaitable[None]]
+
+LINGER_S: Final = 1.0
+"""How long the end of the body may lag behind `[DONE]`. A connection read to its end can be reused."""
+TOKEN_LIMITS: Final = ("max_completion_tokens", "max_tokens", "n_predict")
+
+# Only an event with one of these in it is parsed. Text that imitates one costs a parse and nothing else.
+_NOTABLE: Final = (b'"prompt_tokens"', b"[DONE]", b"error")
+_FINISHED: Final = re.compile(rb'"finish_reason":\s*"')
+
+
+class Relay(Work):
+    """With `write`, the runner's events go there as they come. Without it they are assembled."""
+
+    def __init__(self, exchange: Exchange, write: Write | None) -> None:
+        body = exchange.body
+        options = body.get("stream_options") or {}
+        if not isinstance(options, dict):
+            raise InvalidInput("stream_options must be an object")
+        self.estimated_input_tokens = estimate_tokens(
+            [body.get("messages"), body.get("prompt"), body.get("tools")]
+        )
+        self.max_output_tokens = next(filter(None, map(as_count, map(body.get, TOKEN_LIMITS))), None)
+        self.last_events = b""
+        """What came with `[DONE]`. The caller sends it, in one packet with the reply's end."""
+        self._path = exchange.path
+        self._body = body | {"stream": True, "stream_options": options | {"include_usage": True}}
+        self._write = write
+        self._wants_usage = bool(write is None or not exchange.native or options.get("include_usage"))
+        self._assembler = Assembler()
+        self._reported: Json | None = None
+        self._event_count = 0
+        self._done = False
+        self._hang_up = False
+        """The reply is complete, but the runner would go on."""
+        self._failure: SlotwiseError | None = None
+
+    async def attempt(self, client: RunnerClient, holder: Holder) -> None:
+        self._assembler, self._event_count = Assembler(), 0
+        await self._pump(client, self._body)
+
+    def usage(self) -> Usage:
+        if (usage := self._reported) is not None:
+            return Usage(as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens")))
+        return Usage(self.estimated_input_tokens, self._event_count) if self._event_count else Usage()
+
+    def result(self) -> Json:
+        return self._assembler.reply()
+
+    async def _pump(self, client: RunnerClient, body: Json) -> None:
+        self._done, self._failure = False, None
+        async with client.post(self._path, serialise(body)) as reply:
+            if reply.status != 200:
+                raise refusal(reply.status, await reply.read())
+            if reply.content_type == "application/json":
+                whole = as_chunk(events.decode(await reply.read()))
+                return await self._take(events.encode(whole) + events.DONE)
+            framer, source, finished = Framer(), reply.chunks(), False
+            async for data in source:
+                if run := framer.feed(data):
+                    await self._take(run)
+                    if self._done:
+                        return None if self._hang_up else await _linger(source)
+                    finished = finished or _FINISHED.search(run) is not None
+            # Not every server ends with `[DONE]`, or its last event with a blank line.
+            if run := framer.feed(END).lstrip():
+                await self._take(run)
+            if not (self._done or finished):
+                raise RunnerError("the runner's reply broke off before its end")
+        return None
+
+    async def _take(self, run: bytes) -> None:
+        """Passes on a run of whole events, less those that were meant for the gateway."""
+        notable = [at for mark in _NOTABLE if (at := run.find(mark)) >= 0]
+        if notable:
+            run = self._sift(run, min(notable))
+        if self._reported is None:
+            self._event_count += run.count(END)
+        if self._write is None:
+            for chunk in events.chunks(run):
+                self._assembler.add(chunk)
+        elif self._done:
+            self.last_events = run
+        elif run:
+            self.sent = True
+            await self._write(run)
+        if self._failure is not None:
+            raise self._failure
+
+    def _sift(self, run: bytes, first_notable: int) -> bytes:
+        cut = run.rfind(END, 0, first_notable)
+        kept = [run[:cut]] if cut > 0 else []
+        for event in events.split(run[max(cut, 0) :]):
+            data = events.payload(event)
+            if data == b"[DONE]":
+                self._done = self.ending = True
+                break
+            chunk = events.decode(data) if data else {}
+            if chunk.get("error"):
+                self._failure = failure(chunk["error"])
+                break
+            if isinstance(chunk.get("usage"), dict):
+                self._reported = chunk["usage"]
+                if not (self._wants_usage or chunk.get("choices")):
+                    if kept and "timings" in chunk:
+                        kept[-1] = _with_timings(kept[-1], chunk["timings"])
+                    continue
+            kept.append(event)
+        return END.join([*kept, b""])
+
+
+def _with_timings(run: bytes, timings: Json) -> bytes:
+    """Had usage not been asked for, llama-server would have put its timings in the chunk before."""
+    if run.endswith(b"}") and run.find(b'"timings"', max(run.rfind(END), 0)) < 0:
+        return b'%b,"timings":%b}' % (run[:-1], orjson.dumps(timings))
+    return run
+
+
+async def _linger(source: AsyncIterator[bytes]) -> None:
+    with contextlib.suppress(RunnerError, TimeoutError):
+        async with asyncio.timeout(LINGER_S):
+            async for _ in source:
+                pass

@@ -1,0 +1,173 @@
+"""The pipeline that every call takes: ticket, demand, lease, runner."""
+
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from slotwise.admission.scheduler import AsyncScheduler
+from slotwise.core.caller import EMBEDDED, Caller
+from slotwise.errors import Conflict, InvalidInput, LeaseLost, NotAdmitted, Unavailable
+from slotwise.gateway import events
+from slotwise.gateway.dialects import openai
+from slotwise.gateway.dialects.exchange import EMBEDDINGS, RERANK, Exchange
+from slotwise.gateway.events import Json
+from slotwise.gateway.relay import Relay
+from slotwise.gateway.settings import GatewaySettings
+from slotwise.gateway.shift import BorrowedShift, LeasedShift, stale_lease
+from slotwise.gateway.stitching import generation
+from slotwise.gateway.ticket import Priority, Ticket, write_ticket
+from slotwise.gateway.vectors import Vectors
+from slotwise.gateway.work import Work, estimate_tokens, refusal, serialise
+from slotwise.runners.pool import ModelPool
+
+OnAdmitted = Callable[[str, int], None]
+"""Hears the request's id, and how many milliseconds it spent in the queue."""
+
+
+class Outlet(Protocol):
+    """Where a stream goes, as runs of whole events in the OpenAI shape."""
+
+    def write(self, run: bytes, /) -> Awaitable[None]: ...
+
+    def end(self, last_run: bytes, /) -> Awaitable[None]: ...
+
+
+class Gateway:
+    """Runs inference calls through admission. It needs no server, and holds nothing that must be closed."""
+
+    def __init__(
+        self, scheduler: AsyncScheduler, pool: ModelPool, settings: GatewaySettings | None = None
+    ) -> None:
+        self.pool = pool
+        self.settings = settings or GatewaySettings()
+        self._scheduler = scheduler
+        self._borrowed: set[str] = set()
+
+    async def chat(
+        self,
+        body: Json,
+        caller: Caller = EMBEDDED,
+        *,
+        priority: Priority | None = None,
+        agent: str | None = None,
+        unblocks: int = 0,
+        mission_id: str | None = None,
+        execution_id: str | None = None,
+    ) -> Json:
+        """The whole reply to an OpenAI chat request. Cancelling the call stops the generation."""
+        exchange = openai.Chat(body)
+        ticket = write_ticket(self.pool, exchange.body, caller, priority=priority, agent=agent)
+        ticket.unblocks, ticket.mission_id, ticket.execution_id = unblocks, mission_id, execution_id
+        return await self.answer(ticket, exchange)
+
+    async def answer(self, ticket: Ticket, exchange: Exchange, on_admitted: OnAdmitted | None = None) -> Json:
+        work = await self._run(ticket, exchange, None, on_admitted)
+        return exchange.reply(work.result())
+
+    async def stream(
+        self, ticket: Ticket, exchange: Exchange, outlet: Outlet, on_admitted: OnAdmitted | None = None
+    ) -> None:
+        await self._run(ticket, exchange, outlet, on_admitted)
+
+    async def count_tokens(self, ticket: Ticket, body: Json) -> int:
+        """The length of a chat request's prompt. It takes no slot. Only llama-server's count is exact."""
+        if ticket.model.backend == "llama-server":
+            with self.pool.demand(ticket.model, ticket.rank) as demand:
+                async with demand.runner() as client:
+
+                    async def ask(path: str, question: Json) -> Json:
+                        async with client.post(path, serialise(question)) as reply:
+                            data = await reply.read()
+                        if reply.status != 200:
+                            raise refusal(reply.status, data)
+                        return events.decode(data)
+
+                    if client.features.tokenize:
+                        prompt = (await ask("/apply-template", body))["prompt"]
+                        return len(
+                            (await ask("/tokenize", {"content": prompt, "add_special": True}))["tokens"]
+                        )
+        return estimate_tokens([body.get("messages"), body.get("tools")])
+
+    async def _run(
+        self, ticket: Ticket, exchange: Exchange, outlet: Outlet | None, on_admitted: OnAdmitted | None
+    ) -> Work:
+        if ticket.lease_id is not None:
+            return await self._run_borrowed(ticket, ticket.lease_id, exchange, outlet, on_admitted)
+        work = _plan(ticket, exchange, outlet, ticket.width)
+        timeout_s, began_s, done = self.settings.queue_timeout, time.monotonic(), False
+        lease = self._scheduler.on_behalf_of(ticket.caller).lease(
+            ticket.model.name,
+            inference_request_id=ticket.request_id,
+            logical_agent_id=ticket.agent,
+            dependency={"unblocks_count": ticket.unblocks} if ticket.unblocks else None,
+            mission_id=ticket.mission_id,
+            execution_id=ticket.execution_id,
+            slots=work.slots,
+            estimated_input_tokens=work.estimated_input_tokens,
+            max_output_tokens=work.max_output_tokens,
+            queue_wait_timeout_ms=None if timeout_s is None else max(int(timeout_s * 1000), 1),
+            priority=ticket.standing,
+            preemptible=ticket.preemptible,
+        )
+        try:
+            with self.pool.demand(ticket.model, ticket.rank, exchange.keep_alive_s) as demand:
+                async with lease:
+                    if on_admitted is not None:
+                        on_admitted(ticket.request_id, int((time.monotonic() - began_s) * 1000))
+                    await LeasedShift(work, demand, lease, ticket.preemptible).run()
+                    # A stream ends before its release is committed, so that it never waits for the ledger.
+                    await _end(work, outlet)
+                    done = True
+        except LeaseLost:
+            if not done:
+                raise
+        except NotAdmitted as error:
+            if error.code == "queue_timeout":
+                raise Unavailable(error.message, code=error.code) from None
+            raise
+        return work
+
+    async def _run_borrowed(
+        self,
+        ticket: Ticket,
+        lease_id: str,
+        exchange: Exchange,
+        outlet: Outlet | None,
+        on_admitted: OnAdmitted | None,
+    ) -> Work:
+        view, name = self._scheduler.on_behalf_of(ticket.caller), ticket.model.name
+        admitted = await view.verify_lease(name, lease_id)
+        if admitted is None:
+            raise stale_lease(name)
+        if lease_id in self._borrowed:
+            raise Conflict("another call is running on this lease; wait for its end", code="lease_busy")
+        work = _plan(ticket, exchange, outlet, len(admitted.lease.slots) or 1)
+        if on_admitted is not None:
+            on_admitted(admitted.inference_request_id, 0)
+        with contextlib.ExitStack() as stack:
+            self._borrowed.add(lease_id)
+            stack.callback(self._borrowed.discard, lease_id)
+            demand = stack.enter_context(self.pool.demand(ticket.model, ticket.rank, exchange.keep_alive_s))
+            await BorrowedShift(work, demand, view, name, lease_id).run()
+        await _end(work, outlet)
+        return work
+
+
+def _plan(ticket: Ticket, exchange: Exchange, outlet: Outlet | None, width: int) -> Work:
+    if exchange.path not in (EMBEDDINGS, RERANK):
+        return generation(ticket, exchange, outlet.write if outlet else None, width)
+    model, need = ticket.model, "reranking" if exchange.path == RERANK else "embeddings"
+    if model.backend != "openai" and not (model.settings.reranking or getattr(model.settings, need)):
+        raise InvalidInput(
+            f"model {model.name!r} is not set up for {need}: set {need} = true in its configuration",
+            code="unsupported",
+        )
+    return Vectors(exchange, width)
+
+
+async def _end(work: Work, outlet: Outlet | None) -> None:
+    if outlet is not None:
+        assert isinstance(work, Relay)
+        await outlet.end(work.last_events)

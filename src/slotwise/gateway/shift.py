@@ -1,0 +1,160 @@
+"""Work on a slot from start to end: waiting for the runner, yielding when asked, and trying once more."""
+
+import asyncio
+import contextlib
+from typing import Final
+
+from slotwise.admission.async_api import AsyncAdmission
+from slotwise.admission.holding import AsyncHeldLease
+from slotwise.errors import Conflict, LeaseLost, RunnerError, SlotwiseError, StorageError
+from slotwise.gateway.work import REFUSED, Work
+from slotwise.runners.client import RunnerClient
+from slotwise.runners.demand import Demand
+
+BORROWED_CHECK_S: Final = 0.5
+
+# The gateway renews its own leases, so one lapses only if the ledger fails. That must not end a reply.
+_LAPSES: Final = ("unconfirmed", "expired")
+
+
+class Shift:
+    """Interruption is cancellation of the running task, which closes the runner's connection as it unwinds."""
+
+    def __init__(self, work: Work, demand: Demand) -> None:
+        self._work = work
+        self._demand = demand
+        self._attempting: asyncio.Task[object] | None = None
+        self._interrupted = False
+        self._retried = False
+
+    def protect(self) -> None:
+        pass
+
+    def set_cost(self, tokens: int) -> None:
+        pass
+
+    async def _attempt(self) -> bool:
+        """True if the work is done; False if it was interrupted, or is worth another try."""
+        task = self._attempting = asyncio.current_task()
+        assert task is not None
+        self._interrupted, cancellations = False, task.cancelling()
+        try:
+            async with self._demand.runner() as client:
+                return await self._use(client)
+        except asyncio.CancelledError:
+            if not self._interrupted or task.uncancel() > cancellations:
+                raise
+            return False
+        finally:
+            self._attempting = None
+
+    async def _use(self, client: RunnerClient) -> bool:
+        try:
+            await self._work.attempt(client, self)
+        except RunnerError as error:
+            if self._retried or self._work.sent or error.code == REFUSED:
+                raise
+            self._retried = True
+            return False
+        return True
+
+    def _interrupt(self) -> None:
+        if self._attempting is not None and not self._interrupted:
+            self._interrupted = True
+            self._attempting.cancel()
+
+
+class LeasedShift(Shift):
+    """On a lease that the gateway took for this call."""
+
+    def __init__(self, work: Work, demand: Demand, lease: AsyncHeldLease, preemptible: bool) -> None:
+        super().__init__(work, demand)
+        self._lease = lease
+        self._preemptible = preemptible
+        self._protecting: asyncio.Task[None] | None = None
+
+    async def run(self) -> None:
+        lease = self._lease
+        lease.on_interrupt(self._on_interrupt)
+        try:
+            while True:
+                if self._is_revoked():
+                    raise LeaseLost(
+                        f"request {lease.inference_request_id} lost its slot: {lease.lost_reason}"
+                    )
+                if self._should_yield():
+                    with contextlib.suppress(StorageError):
+                        await lease.requeue()
+                elif await self._attempt():
+                    return
+        finally:
+            lease.usage = self._work.usage()
+            if self._protecting is not None:
+                self._protecting.cancel()
+
+    def protect(self) -> None:
+        # On a task of its own, so that the stream never waits for the ledger.
+        if self._preemptible and (self._protecting is None or self._protecting.done()):
+            self._protecting = asyncio.create_task(self._decline())
+
+    def set_cost(self, tokens: int) -> None:
+        self._lease.preempt_cost = tokens
+
+    async def _decline(self) -> None:
+        with contextlib.suppress(SlotwiseError):
+            await self._lease.set_preemptible(False)
+
+    def _is_revoked(self) -> bool:
+        return self._lease.lost.is_set() and self._lease.lost_reason not in _LAPSES
+
+    def _should_yield(self) -> bool:
+        asked = self._lease.yield_requested.is_set() and not self._lease.lost.is_set()
+        return asked and self._work.interruptible and not self._work.ending
+
+    def _on_interrupt(self) -> None:
+        if self._is_revoked() or self._should_yield():
+            self._interrupt()
+        elif not (self._work.interruptible or self._lease.lost.is_set()):
+            self.protect()
+
+
+class BorrowedShift(Shift):
+    """On a lease that the caller holds, renews and releases. The work ends if the lease does."""
+
+    def __init__(
+        self, work: Work, demand: Demand, view: AsyncAdmission, resource_id: str, lease_id: str
+    ) -> None:
+        super().__init__(work, demand)
+        self._view, self._resource_id, self._lease_id = view, resource_id, lease_id
+
+    async def run(self) -> None:
+        watching = asyncio.create_task(self._watch())
+        try:
+            while not await self._attempt():
+                if watching.done():
+                    raise stale_lease(self._resource_id)
+        finally:
+            watching.cancel()
+
+    async def _use(self, client: RunnerClient) -> bool:
+        if not await self._is_held():  # It may have ended while the model was loading.
+            raise stale_lease(self._resource_id)
+        return await super()._use(client)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(BORROWED_CHECK_S)
+            with contextlib.suppress(SlotwiseError):
+                if not await self._is_held():
+                    return self._interrupt()
+
+    async def _is_held(self) -> bool:
+        return await self._view.verify_lease(self._resource_id, self._lease_id) is not None
+
+
+def stale_lease(resource_id: str) -> Conflict:
+    return Conflict(
+        f"X-Slotwise-Lease names no active lease of yours on {resource_id!r}: "
+        "acquire one, and send its lease_id",
+        code="stale_lease",
+    )

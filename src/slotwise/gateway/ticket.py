@@ -1,0 +1,149 @@
+"""Who wants which model, and how urgently: all that admission needs to know about a call."""
+
+import hashlib
+import os
+import re
+import time
+from dataclasses import dataclass, field
+from typing import Final
+
+from slotwise import limits
+from slotwise.admission.types import Priority as Standing
+from slotwise.core.caller import BATCH_BASE, Caller
+from slotwise.errors import Forbidden, InvalidInput
+from slotwise.gateway.events import Json
+from slotwise.runners.catalogue import INTERACTIVE_BOOST, Model
+from slotwise.runners.plan import BATCH, INTERACTIVE, PLAIN, VERIFICATION
+from slotwise.runners.pool import ModelPool
+
+Priority = str | int
+"""A class by its name, or a base score."""
+
+_CLASSES: Final[dict[Priority, Standing]] = {
+    "interactive": {"interactive": True},
+    "verification": {"verification": True},
+    "batch": {"base": BATCH_BASE},
+}
+_SERVICE_TIERS: Final = {"priority": "interactive", "flex": "batch"}
+_INTEGER: Final = re.compile(r"[-+]?[0-9]{1,18}")
+_VERIFICATION_BOOST: Final = 200
+
+
+def _new_request_id() -> str:
+    """Known before admission, since a waiting stream's headers carry it. Ids sort in order of arrival."""
+    return f"r{time.time_ns() // 1000:014x}-{os.urandom(4).hex()}"
+
+
+@dataclass(slots=True, kw_only=True)
+class Ticket:
+    model: Model
+    caller: Caller
+    priority: Priority
+    agent: str
+    unblocks: int = 0
+    mission_id: str | None = None
+    execution_id: str | None = None
+    lease_id: str | None = None
+    """A lease that the caller already holds. The call then does not queue."""
+    request_id: str = field(default_factory=_new_request_id)
+
+    @property
+    def rank(self) -> int:
+        """The class in the eyes of the memory plan. As in the queue, a ceiling below a boost denies it."""
+        if self.priority == "batch":
+            return BATCH
+        policy = self.model.settings.policy
+        scores: dict[Priority | None, int] = {
+            None: limits.PRIORITY,
+            "interactive": policy.interactive_boost or INTERACTIVE_BOOST,
+            "verification": policy.verification_boost or _VERIFICATION_BOOST,
+            "batch": BATCH_BASE,
+        }
+        named = self.caller.max_priority
+        ceiling = named if isinstance(named, int) else scores[named]
+        if isinstance(self.priority, int):
+            return BATCH if min(self.priority, ceiling) <= BATCH_BASE else PLAIN
+        if ceiling >= scores[self.priority]:
+            return INTERACTIVE if self.priority == "interactive" else VERIFICATION
+        return BATCH if ceiling <= BATCH_BASE else PLAIN
+
+    @property
+    def width(self) -> int:
+        """The most slots that this call can ever be given at once."""
+        reserved = 0 if self.rank == INTERACTIVE else self.model.settings.reserved_slots or 0
+        return min(max(self.model.slots - reserved, 1), limits.REQUEST_SLOTS)
+
+    @property
+    def preemptible(self) -> bool:
+        return self.priority == "batch"
+
+    @property
+    def standing(self) -> Standing:
+        return _CLASSES.get(self.priority) or {"base": int(self.priority)}
+
+
+def write_ticket(
+    pool: ModelPool,
+    body: Json,
+    caller: Caller,
+    *,
+    priority: Priority | None = None,
+    agent: str | None = None,
+) -> Ticket:
+    """Takes out of `body` what is meant for Slotwise, and leaves it naming the model as the runner knows it.
+
+    The first to name a priority decides: the argument, a suffix, `service_tier`, an alias, the grant.
+    """
+    name = body.get("model")
+    if not isinstance(name, str) or not name:
+        raise InvalidInput("model is required, and must be a string; GET /v1/models lists the models")
+    model, suffix, of_alias = _resolve(pool, name)
+    if not caller.covers(model.name):
+        raise Forbidden(f"the grant does not cover the model {model.name!r}")
+    body["model"] = model.name
+    body.pop("id_slot", None)  # It would wait for that very slot, whichever one admission has freed.
+    tier = body.get("service_tier")
+    of_tier = _SERVICE_TIERS[body.pop("service_tier")] if tier in ("priority", "flex") else None
+
+    named = (priority, suffix, of_tier, of_alias, caller.default_priority)
+    chosen = next((parse_priority(each) for each in named if each is not None), 0)
+    if caller.max_priority == "batch" and not (isinstance(chosen, int) and chosen < BATCH_BASE):
+        chosen = "batch"  # Or a grant held to that class could still keep its slot from a person.
+    agent = agent or _agent_of(body.get("user")) or caller.subject or "anonymous"
+    return Ticket(model=model, caller=caller, priority=chosen, agent=agent)
+
+
+def find_model(pool: ModelPool, name: str) -> Model:
+    return _resolve(pool, name)[0]
+
+
+def parse_priority(value: Priority) -> Priority:
+    priority = _as_priority(value)
+    if priority is None:
+        raise InvalidInput(
+            f"the priority {str(value)[:40]!r} is not interactive, verification, batch or an integer",
+            code="invalid_priority",
+        )
+    return priority
+
+
+def _as_priority(value: Priority) -> Priority | None:
+    text = str(value).strip().lower()
+    return text if text in _CLASSES else int(text) if _INTEGER.fullmatch(text) else None
+
+
+def _resolve(pool: ModelPool, name: str) -> tuple[Model, Priority | None, Priority | None]:
+    stem, _, ending = name.rpartition("@")
+    suffix = _as_priority(ending) if stem else None
+    model, of_alias = pool.resolve(name if suffix is None else stem)
+    return model, suffix, of_alias
+
+
+def _agent_of(user: object) -> str | None:
+    """Clients put anything in `user`, and must not be refused for it."""
+    if not isinstance(user, str):
+        return None
+    encoded = user.encode(errors="replace")
+    if len(encoded) <= limits.ID_BYTES and user.isprintable():
+        return user
+    return f"user-{hashlib.sha256(encoded).hexdigest()[:16]}"

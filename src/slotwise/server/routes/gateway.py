@@ -1,0 +1,205 @@
+"""The inference routes of the OpenAI, Anthropic and Ollama dialects."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Final
+
+from aiohttp import web
+
+from slotwise import limits
+from slotwise.config import Config
+from slotwise.errors import Forbidden, InvalidInput, SlotwiseError
+from slotwise.gateway import listings
+from slotwise.gateway.channel import Channel
+from slotwise.gateway.delivery import Delivery
+from slotwise.gateway.dialects import anthropic, ollama, openai, responses
+from slotwise.gateway.dialects.exchange import Exchange
+from slotwise.gateway.events import Json
+from slotwise.gateway.fields import Fields, present
+from slotwise.gateway.service import Gateway
+from slotwise.gateway.ticket import Ticket, find_model, write_ticket
+from slotwise.runners.catalogue import Model
+from slotwise.runners.progress import Progress
+from slotwise.runners.sources import require_repository
+from slotwise.server.access import caller_of, grant_of
+from slotwise.server.parts import PARTS, Parts
+from slotwise.server.replies import error_reply, json_reply, read_json
+
+OLLAMA_API_VERSION: Final = "0.24.0"
+"""Clients compare it with the releases of Ollama to learn what they may ask for."""
+
+_DIALECTS: Final[dict[str, Callable[[Json], Exchange]]] = {
+    "/v1/chat/completions": openai.Chat,
+    "/v1/completions": openai.Completion,
+    "/v1/embeddings": openai.Embeddings,
+    "/v1/rerank": openai.Rerank,
+    "/v1/responses": responses.Responses,
+    "/v1/messages": anthropic.Messages,
+    "/api/chat": ollama.Chat,
+    "/api/generate": ollama.Generate,
+    "/api/embed": ollama.Embed,
+    "/api/embeddings": ollama.SingleEmbedding,
+}
+
+routes = web.RouteTableDef()
+
+
+@contextlib.asynccontextmanager
+async def lifespan(parts: Parts) -> AsyncIterator[None]:
+    parts.gateway = Gateway(parts.scheduler, parts.models, parts.config.gateway)
+    yield
+
+
+async def reload(parts: Parts, config: Config) -> None:
+    parts.gateway.settings = config.gateway
+
+
+def _inference(dialect: Callable[[Json], Exchange]) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    async def infer(request: web.Request) -> web.StreamResponse:
+        gateway = request.app[PARTS].gateway
+        exchange = dialect(await read_json(request, limits.INFERENCE_BODY_BYTES))
+        ticket = _ticket(gateway, request, exchange.body)
+        if isinstance(exchange, ollama.Loading) and exchange.empty:
+            return json_reply(await _load_or_unload(gateway, ticket, exchange))
+        delivery = Delivery(gateway, request, ticket)
+        try:
+            return await delivery.deliver(exchange)
+        except SlotwiseError as error:
+            refusal = error_reply(request.path, error)
+            refusal.headers.update(delivery.headers)
+            return refusal
+
+    return infer
+
+
+for _path, _dialect in _DIALECTS.items():
+    routes.post(_path)(_inference(_dialect))
+
+
+@routes.post("/v1/messages/count_tokens")
+async def count_tokens(request: web.Request) -> web.Response:
+    gateway = request.app[PARTS].gateway
+    body = anthropic.Messages(await read_json(request, limits.INFERENCE_BODY_BYTES)).body
+    return json_reply({"input_tokens": await gateway.count_tokens(_ticket(gateway, request, body), body)})
+
+
+@routes.get("/v1/models")
+async def list_models(request: web.Request) -> web.Response:
+    return json_reply(listings.model_list(request.app[PARTS].models, caller_of(request)))
+
+
+@routes.get("/v1/models/{id:.+}")
+async def get_model(request: web.Request) -> web.Response:
+    name = request.match_info["id"]
+    return json_reply(listings.model_card(name, _covered_model(request, name)))
+
+
+@routes.get("/")
+async def root(request: web.Request) -> web.Response:
+    """Ollama's clients look here to see whether the server is up."""
+    return web.Response(text="Slotwise is running")
+
+
+@routes.get("/api/version")
+async def ollama_version(request: web.Request) -> web.Response:
+    return json_reply({"version": OLLAMA_API_VERSION})
+
+
+@routes.get("/api/tags")
+async def ollama_tags(request: web.Request) -> web.Response:
+    offered = listings.offered(request.app[PARTS].models, caller_of(request))
+    return json_reply({"models": [listings.ollama_tag(name, model) for name, model in offered]})
+
+
+@routes.get("/api/ps")
+async def ollama_processes(request: web.Request) -> web.Response:
+    loaded = [
+        each for each in request.app[PARTS].models.loaded() if caller_of(request).covers(each.model.name)
+    ]
+    return json_reply({"models": [listings.ollama_process(each) for each in loaded]})
+
+
+@routes.post("/api/show")
+async def ollama_show(request: web.Request) -> web.Response:
+    return json_reply(listings.ollama_show(_covered_model(request, _ollama_name(await read_json(request)))))
+
+
+@routes.post("/api/pull")
+async def ollama_pull(request: web.Request) -> web.StreamResponse:
+    """A model that is already served succeeds at once, since many tools pull before every use."""
+    parts, body = request.app[PARTS], await read_json(request)
+    name, stream = _ollama_name(body), Fields(body).take("stream", bool) is not False
+    with contextlib.suppress(SlotwiseError):
+        find_model(parts.models, name)
+        return json_reply({"status": "success"})
+    require_repository(name)
+    if not stream:
+        await parts.models.pull(name)
+        return json_reply({"status": "success"})
+
+    steps: asyncio.Queue[Progress | None] = asyncio.Queue()
+    pulling = asyncio.create_task(parts.models.pull(name, steps.put_nowait))
+    pulling.add_done_callback(lambda _: steps.put_nowait(None))
+    settings = parts.gateway.settings
+    with Channel(
+        request, {}, ollama.Chat.content_type, ollama.Chat.ping, settings.stream_grace, settings
+    ) as channel:
+        try:
+            while step := await steps.get():
+                # Ollama's clients keep one progress bar for each digest.
+                counts = present(digest=step.total_bytes and step.status, total=step.total_bytes)
+                await channel.write(
+                    ollama.line(present(status=step.status, completed=step.completed_bytes) | counts)
+                )
+            pulling.result()
+        except SlotwiseError as error:
+            if channel.response is None:
+                raise
+            await channel.end(ollama.line({"error": error.message}))
+        else:
+            await channel.end(ollama.line({"status": "success"}))
+        finally:
+            pulling.cancel()
+    return channel.outcome()
+
+
+def _ticket(gateway: Gateway, request: web.Request, body: Json) -> Ticket:
+    headers = request.headers
+    agent = headers.get("X-Slotwise-Agent")
+    if agent and not (agent.isprintable() and len(agent.encode()) <= limits.ID_BYTES):
+        raise InvalidInput(f"X-Slotwise-Agent must be at most {limits.ID_BYTES} bytes of printable UTF-8")
+    priority = headers.get("X-Slotwise-Priority") or None
+    ticket = write_ticket(gateway.pool, body, caller_of(request), priority=priority, agent=agent)
+    ticket.lease_id = headers.get("X-Slotwise-Lease")
+    if (grant := grant_of(request)) is not None and (op := grant.context):
+        ticket.mission_id, ticket.execution_id = op.get("job_id"), op.get("op_id")
+        ticket.unblocks = op.get("unblocks", 0)
+    if unblocks := headers.get("X-Slotwise-Unblocks"):
+        if not (unblocks.isascii() and unblocks.isdigit() and len(unblocks) < 10):
+            raise InvalidInput(
+                f"X-Slotwise-Unblocks must be a count of at most 9 digits, not {unblocks[:40]!r}"
+            )
+        ticket.unblocks = int(unblocks)
+    return ticket
+
+
+async def _load_or_unload(gateway: Gateway, ticket: Ticket, exchange: ollama.Loading) -> Json:
+    if exchange.keep_alive_s != 0:
+        await gateway.pool.load(ticket.model.name, exchange.keep_alive_s, ticket.rank)
+        return exchange.acknowledgement("load")
+    if not ticket.model.settings.pinned:
+        await gateway.pool.unload(ticket.model.name)
+    return exchange.acknowledgement("unload")
+
+
+def _covered_model(request: web.Request, name: str) -> Model:
+    model = find_model(request.app[PARTS].models, name)
+    if not caller_of(request).covers(model.name):
+        raise Forbidden(f"the grant does not cover the model {model.name!r}")
+    return model
+
+
+def _ollama_name(body: Json) -> str:
+    fields = Fields(body)
+    return fields.take("name", str) or fields.need("model", str)
