@@ -60,7 +60,6 @@ def test_a_script_calls_a_model_with_its_ops_key_which_ends_with_the_op(server):
     remote = Remote(server, job(container("script", script, env={"BODY": json.dumps(body)})))
     remote.ended()
     with_key, without_key, key = filter(None, remote.output("script"))
-    assert "choices" in with_key
     assert json.loads(with_key)["choices"][0]["message"]["content"] == text(3)
     assert "401" in without_key
     assert server.request("POST", "/v1/chat/completions", body, token=key).status == 401
