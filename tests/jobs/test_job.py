@@ -310,8 +310,13 @@ async def test_a_closed_job_goes_on_from_its_data_dir(tmp_path):
         async with Job(definition, **options) as rival:
             with pytest.raises(Conflict, match="another program"):
                 await rival.start()
+        latecomer = Job(definition, **options)
+        latecomer.bootstrap()
     async with Job(definition, **options) as second:
         assert await second.start() == "success"
+    async with latecomer:
+        with pytest.raises(Conflict, match="open it again"):
+            await latecomer.start()
     assert (tmp_path / "a").read_text() == "ran\n"
     with pytest.raises(Conflict, match="another definition"):
         Job(job(op("a")), **options).bootstrap()

@@ -1,5 +1,6 @@
 import shutil
 import subprocess
+from contextlib import suppress
 
 import pytest
 from hypothesis import given, settings
@@ -109,6 +110,91 @@ def test_an_op_overrides_global_and_env_is_merged():
     args = launched(own, **{"global": shared})
     assert (args.image, args.work_dir, args.gpu, args.ports) == ("base", "/g", False, [80, 81])
     assert args.env == {"A": "1", "B": "own", "J": "job-1"}
+    spread = {"env": {"__spread__": "%%global.variables.E%%"}, "variables": {"E": '{"A": 1, "B": 1}'}}
+    assert launched(op("b", env={"A": "own"}), **{"global": spread}).env == {"A": "own", "B": "1"}
+
+
+def test_a_variable_can_be_removed_if_it_is_empty():
+    env = {key: ["__remove-if-empty__", ref(key)] for key in ("none", "two")}
+    assert launched(op("b", env=env)).env == {"two": "a b"}
+
+
+def test_a_gpu_op_falls_back_on_the_memory_that_the_job_requires():
+    meta = {"system_requirements": {"required_vram": 2}}
+    assert launched(op("b", gpu=True), meta=meta).vram_bytes == 2 * 2**30
+    assert launched(op("b", gpu=True, required_vram=0.5), meta=meta).vram_bytes == 2**29
+
+
+JUNK = [
+    None,
+    True,
+    0,
+    -1,
+    1.5,
+    2**70,
+    "",
+    " ",
+    "80",
+    "1-2\n",
+    "٣-٤",
+    "x",
+    [],
+    [[]],
+    {},
+    {"": {}},
+    ["__remove-if-empty__"],
+]
+JUNK += [
+    ref("two"),
+    ref("obj"),
+    ref("nums"),
+    ref("none"),
+    "%%item%%",
+    "%%ops.b.endpoint.80%%",
+    [ref("pairs")],
+]
+JUNK += [
+    {marker: value} for marker in ("__spread__", "__pairs__") for value in (ref("nums"), ref("obj"), 1, [1])
+]
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+def test_whatever_a_field_holds_the_answer_is_a_launch_or_a_clear_refusal():
+    check = {"type": "http", "headers": {"A": "b"}, "max_restarts": 1}
+    box = container(
+        "b",
+        ["-c", f"echo {ref('two')}"],
+        entrypoint=["sh"],
+        env={"A": "b"},
+        expose=[80, {"port": "81-82", "health_checks": [check]}],
+        restart_policy={"policy": "always"},
+        volumes=[{"name": "v", "dest": "/v"}],
+        resources=[{"type": "S3", "url": "s3://b/k", "target": "/t", "IAM": {"REGION": "r"}}],
+        results={"r": {"regex": ".", "logType": ["stdout"]}},
+        depends_on=[{"id": "src.1", "condition": "ready"}],
+    )
+    talk = chat("c", model="m", messages=[{"role": "user"}], for_each=["x"], priority=1)
+    top = {
+        "global": {"env": {"G": "g"}, "entrypoint": "sh"},
+        "meta": {"system_requirements": {"required_vram": 1}},
+    }
+    launches = 0
+    for ops in ([box], [op("b", env={"A": "b"}, expose={"port": 80}, gpu=True), talk]):
+        for holder, key in list(places([*ops, top])):
+            original = holder[key]
+            for holder[key] in JUNK:
+                with suppress(InvalidInput):
+                    plan, values = values_for(*ops, **top)
+                    for each in plan.ops.values():
+                        getattr(launch_args(plan, each, values.lookup), "ports", None)
+                    launches += 1
+            holder[key] = original
+    assert launches > 500
 
 
 def test_for_each_makes_one_request_for_each_item():

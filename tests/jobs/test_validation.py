@@ -44,8 +44,10 @@ def problems(source, name="job.yaml"):
         ("job.yaml", AS_YAML.replace("'", "").replace("gpu: true", "gpu: yes")),
         ("job.yaml", "# a comment\n---\n" + AS_YAML.replace("\n", "\r\n") + "---\n"),
         ("job.txt", AS_YAML.encode("utf-16-le")),
+        ("job.yaml", f"```yaml\n{AS_YAML}```\n"),
+        ("job.yaml", AS_YAML.replace("  ", "\xa0 ").replace(": ", ":\xa0").replace("- ", "-\xa0")),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_files_as_people_save_them_read_like_the_clean_one(name, data):
     assert load(data, name).plan.definition == validate(CLEAN).plan.definition
@@ -178,7 +180,8 @@ def test_bad_documents_are_refused_with_the_cause(name, text, expected):
         ([op("a", results={"x": "((a{1000}){1000}){1000}"})], "the pattern is too large"),
         ([op("a", env={"A=B": "c"})], "a variable name without"),
         ([op("a" * 201)], "longer than the limit of 200 bytes"),
-        ([op("\x1b[31m")], 'without control characters, not "\\u001b[31m"'),
+        ([op("a", group="main ")], "without spaces around it"),
+        ([op("\x1b[31m")], 'control characters, not "\\u001b[31m"'),
         ([op("a", type="container/run")], "args.image: is required"),
         ([container("a", resources=[{"type": "S3", "target": "/x"}])], "needs `url`"),
         ([container("a", volumes=[{"name": "v", "dest": "x"}])], "expected an absolute path"),
@@ -197,6 +200,11 @@ def test_what_has_no_effect_or_cannot_be_fetched_is_a_warning():
         ["ops[0].args.output", "has no effect"],
         ["ops[0].args.resources[0]", "cannot be fetched"],
     ]
+
+
+def test_groups_that_differ_only_in_case_are_a_warning():
+    (warning,) = validate(job(op("a", group="main"), op("b", group="Main"))).warnings
+    assert str(warning) == 'ops[1].execution.group: "Main" is another group than "main"'
 
 
 def test_limits_are_named(tmp_path):

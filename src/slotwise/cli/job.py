@@ -114,8 +114,9 @@ async def run(target: Target, file: str, config: Path | None, models: tuple[str,
             interrupted.set()
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second one does not wait for the grace period.
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, interrupt)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # As under `nohup`.
+                loop.add_signal_handler(number, interrupt)
         job = await _submit(transport, file, checked)
 
         async def stop_when_interrupted() -> None:
@@ -126,6 +127,10 @@ async def run(target: Target, file: str, config: Path | None, models: tuple[str,
         try:
             with JobView(job, quiet=as_json) as view:
                 await follow_job(transport, _path(job["job_id"]), view)
+        except OSError:  # The pipe or the terminal has gone, and with it whoever wanted the job.
+            interrupted.set()
+            await stopper
+            raise
         finally:
             stopper.cancel()
         job = await transport.request("GET", _path(job["job_id"]))

@@ -4,12 +4,14 @@ These types are the format's one description. `reading` checks documents against
 them into a JSON Schema.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from msgspec import Meta
 
 from slotwise.limits import GIB, PRIORITY
+
+VRAM_GIB: Final = 2**20
 
 Name = Annotated[str, Meta(min_length=1)]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
@@ -125,7 +127,7 @@ class RunArgs(Record, frozen=True, kw_only=True):
     work_dir: Argument | None = None
     gpu: bool = False
     required_vram: Annotated[
-        Annotated[float, Meta(gt=0, le=2**20)] | None,
+        Annotated[float, Meta(gt=0, le=VRAM_GIB)] | None,
         Meta(description="The GiB that a `gpu` op reserves. Without it, the op takes a whole device."),
     ] = None
     expose: Port | PortRange | Exposure | list[Port | PortRange | Exposure] = []

@@ -21,6 +21,7 @@ from slotwise.jobs.health import HealthWatch
 from slotwise.jobs.messages import Exited, Faulted, Started
 from slotwise.jobs.providers.base import Address, Execution, Launch, Stream
 from slotwise.jobs.results import Matcher
+from slotwise.limits import ERROR_MESSAGE_CHARS
 
 if TYPE_CHECKING:
     from slotwise.jobs.driver import Driver
@@ -70,7 +71,7 @@ class Attempt:
                     self.halt()
                 await self._follow(args, execution)
         except SlotwiseError as error:
-            self._error = self._error or error.message
+            self._error = self._error or error.message[:ERROR_MESSAGE_CHARS]
         except Exception as error:
             logger.exception("An op of %s failed unexpectedly", self._driver.job_id)
             self._error = f"Slotwise failed unexpectedly ({type(error).__name__}); its log has the details"

@@ -35,8 +35,8 @@ Id = Annotated[
     str,
     Meta(
         max_length=ID_BYTES,
-        pattern=r"^(?!\.\.?$)[^\x00-\x1f\x7f-\x9f]+$(?!\n)",
-        title="a name without control characters",
+        pattern=r"^(?!\.\.?$|\s)[^\x00-\x1f\x7f-\x9f]+(?<!\s)$(?!\n)",
+        title="a name without spaces around it or control characters",
     ),
 ]
 

@@ -76,7 +76,13 @@ class Driver:
             self.ended.set()
 
     def claim(self) -> None:
-        self._claim = self._claim or self.facilities.store.claim(self.job_id)
+        if self._claim is not None:
+            return
+        self._claim = self.facilities.store.claim(self.job_id)
+        stored = self.facilities.store.record(self.job_id)
+        if stored is None or stored.last_event != self.record.last_event:
+            self._release()
+            raise Conflict(f"another program has changed {self.job_id}; open it again", code="job_claimed")
 
     def start(self) -> None:
         """Starts the job, or goes on with it after a crash. Calling it again does nothing."""

@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from slotwise.errors import InvalidInput
-from slotwise.jobs.arguments import Args, ChatArgs, ChatCalls
+from slotwise.jobs.arguments import VRAM_GIB, Args, ChatArgs, ChatCalls
 from slotwise.jobs.definition import ARGS_OF, Op
 from slotwise.jobs.literals import (
     LITERAL,
@@ -35,7 +35,7 @@ def launch_args(plan: Plan, op: Op, lookup: Lookup) -> Args:
         return _chat_calls(plan, op, lookup)
     args = with_defaults(plan, op)
     if needs_expansion(args):
-        args = _checked(op, expand_args(args, Expander(lookup)))
+        args = _checked(op, _lists_as_text(expand_args(args, Expander(lookup))))
     converted: Args = msgspec.convert(args, ARGS_OF[op.type])  # type: ignore[assignment]
     return converted
 
@@ -43,12 +43,16 @@ def launch_args(plan: Plan, op: Op, lookup: Lookup) -> Args:
 def with_defaults(plan: Plan, op: Op) -> dict[str, Any]:
     inherited = plan.inherited(op)
     args = inherited | op.args
+    match plan.definition.meta:
+        case {"system_requirements": {"required_vram": int() | float() as vram}} if args.get("gpu"):
+            if 0 < vram <= VRAM_GIB and vram is not True:
+                args.setdefault("required_vram", vram)
     if "env" in inherited and "env" in op.args:
         own, shared = op.args["env"], inherited["env"]
-        if isinstance(own, dict):
-            args["env"] = shared | own
-        else:
-            args["env"] = {**shared, SPREAD: own}
+        if not isinstance(own, dict):
+            own = {SPREAD: own}
+        # What a marker brings in beats the keys beside it, and one of `global` must not beat the op's own.
+        args["env"] = {SPREAD: [shared, own]} if is_marker(shared) else shared | own
     return args
 
 
@@ -70,6 +74,16 @@ def expand_args(args: dict[str, Any], expander: Expander) -> dict[str, Any]:
     if variables:
         expanded["env"] = expanded.get("env", {}) | variables
     return expanded
+
+
+def _lists_as_text(args: dict[str, Any]) -> dict[str, Any]:
+    """`["__remove-if-empty__", ...]` can stand for text too, if that is what the field takes."""
+    env = args.get("env")
+    for holder, keys in ((args, ("image", "work_dir")), (env, env) if isinstance(env, dict) else ({}, ())):
+        for key in keys:
+            if isinstance(value := holder.get(key), list) and all(isinstance(item, str) for item in value):
+                holder[key] = as_text(value)
+    return args
 
 
 def _as_structure(key: str, value: Any, expander: Expander) -> Any:

@@ -7,7 +7,8 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, NamedTuple, Self
@@ -81,7 +82,7 @@ class Job(JobOutput, JobValues):
         self._api_key, self._scheduler, self._models = api_key, scheduler, models
         self._opened: Driver | None = None
         self._emitter: EventEmitter | None = None
-        self._temporary_dir: Path | None = None
+        self._remove_folder: Callable[[], object] | None = None
         self._own_scheduler: AsyncScheduler | None = None
         self._closed = False
 
@@ -96,10 +97,10 @@ class Job(JobOutput, JobValues):
         """Stores the job, or finds it stored. Everything else calls this when it has to."""
         if self._opened is not None:
             return
-        if self._data_dir is None:
-            self._temporary_dir = self._temporary_dir or Path(tempfile.mkdtemp(prefix="slotwise-job-"))
-        folder = self._data_dir or self._temporary_dir
-        assert folder is not None
+        folder = self._data_dir
+        if folder is None:
+            folder = Path(tempfile.mkdtemp(prefix="slotwise-job-"))
+            self._remove_folder = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         store = JobStore(folder)
         try:
             record, ops = self._find_or_store(store)
@@ -142,7 +143,7 @@ class Job(JobOutput, JobValues):
         if driver is None or self._closed:
             return
         self._closed = True
-        if self._temporary_dir and driver.record.state.status != "init":
+        if self._data_dir is None and driver.record.state.status != "init":
             await driver.stop()
         await self._end_subscriptions(SUBSCRIBER_PATIENCE_S if driver.ended.is_set() else 0)
         await driver.suspend()
@@ -151,8 +152,8 @@ class Job(JobOutput, JobValues):
         await driver.facilities.telemetry.aclose()
         if self._own_scheduler is not None:
             await self._own_scheduler.close()
-        if self._temporary_dir:
-            await asyncio.to_thread(shutil.rmtree, self._temporary_dir, ignore_errors=True)
+        if self._remove_folder:
+            await asyncio.to_thread(self._remove_folder)
 
     async def stop(self, reason: StopReason = "stopped") -> None:
         """Stops every op, and returns when the job has ended."""

@@ -27,7 +27,9 @@ class JobValues(ABC):
         results = self._driver.op(op_id).results
         for key, value in values.items():
             items: Iterable[Any] = value if isinstance(value, list | tuple) else [value]
-            results.setdefault(key, [])[:] = map(as_text, items)
+            results.setdefault(key, [])[:] = (
+                as_text(item).encode(errors="replace").decode() for item in items
+            )
         self._save(op_id)
 
     def set_host(self, op_id: str, host: str) -> None:

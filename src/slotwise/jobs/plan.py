@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from slotwise.jobs.definition import Condition, Definition, Op
-from slotwise.jobs.literals import find_literals, parse_reference
+from slotwise.jobs.literals import find_literals, needs_expansion, parse_reference
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +126,7 @@ def is_service(op: Op) -> bool:
 def has_fixed_address(op: Op) -> bool:
     """Whether the op's address is known before it starts."""
     local = op.type == "process/run" and op.execution.placement is None
-    return local and not any(find_literals(op.args.get("expose")))
+    return local and not needs_expansion(op.args.get("expose"))
 
 
 def _usual(needed: Op) -> Condition:

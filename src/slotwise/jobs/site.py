@@ -45,6 +45,9 @@ class Site:
                     await provider.recover(self._record.job_id, handles)
             except SlotwiseError as error:
                 refused |= dict.fromkeys(op_ids, error.message)
+            except Exception:  # The job must end all the same.
+                logger.exception("Cannot prepare %s", self._record.job_id)
+                refused |= dict.fromkeys(op_ids, "Slotwise failed unexpectedly; its log has the details")
         return refused
 
     async def reach(self, provider: Provider) -> Reach:

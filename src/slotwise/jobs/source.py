@@ -22,6 +22,8 @@ _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)|[\xa0\u200b]", re
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])", re.DOTALL)
 _JSON_TOKEN = re.compile(rf'{_STRING}|[\[\]{{}},\n]|[^\s\[\]{{}},:"]+', re.DOTALL)
 _LOOKS_LIKE_JSON = re.compile(r'\s*(?:/[/*]|\{\s*(?:"|/[/*]))')
+_FENCED = re.compile(r"(\s*+)```[\w ]*(\n.*\n)```", re.DOTALL)
+_NO_BREAK_IN_LAYOUT = re.compile(r"^(?:[ \xa0]|-(?=[ \xa0]))*+(?:[\w$-]+:(?:[ \xa0]+|$))?", re.MULTILINE)
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,17})")
 _FRACTION = re.compile(r"[-+]?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]+)?")
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
@@ -65,6 +67,8 @@ def parse(data: bytes, name: str = "the definition") -> Source:
     if len(data) > JOB_DEFINITION_BYTES:
         raise TooLarge(f"{name} is larger than the limit of {format_size(JOB_DEFINITION_BYTES)}")
     text = decode_text(data, name)
+    if fenced := _FENCED.fullmatch(text.rstrip()):  # As copied from a chat or a README.
+        text = fenced[1] + fenced[2]
     if not text.strip():
         _refuse(name, "it is empty: a definition needs `ops`")
     try:
@@ -152,6 +156,8 @@ def _repeat(path: Path, line: int, first_line: int) -> Problem:
 
 
 def _parse_yaml(text: str, name: str) -> Source:
+    if "\xa0" in text:  # A web page turns the spaces that give YAML its structure into no-break ones.
+        text = _NO_BREAK_IN_LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     try:
         return _YamlReader(text, name).source()
     except yaml.MarkedYAMLError as error:

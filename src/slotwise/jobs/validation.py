@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final, cast
+from unicodedata import normalize
 
 import msgspec
 
 from slotwise.errors import InvalidInput, TooLarge
 from slotwise.jobs.arguments import ChatArgs, ProcessArgs, Resource
 from slotwise.jobs.definition import ARGS_OF, Definition, Op
-from slotwise.jobs.literals import OpReference, find_literals, needs_expansion, parse_reference, split_index
+from slotwise.jobs.literals import OpReference, needs_expansion, parse_reference, split_index
 from slotwise.jobs.plan import Plan, has_fixed_address, is_service
 from slotwise.jobs.problems import InvalidDefinition, Path, Problem, show
 from slotwise.jobs.providers.container.fetchable import unfetchable
@@ -120,6 +121,7 @@ class _Checker(Reader):
             self._check_literals(plan, op)
             self._warn(op, volumes)
         self._check_cycles(plan)
+        self._warn_of_twin_groups(plan)
         return plan
 
     def _read_op(self, written: Any, path: Path, has_image: bool) -> dict[str, Any] | None:
@@ -231,6 +233,15 @@ class _Checker(Reader):
             return f"{name} has it only once it has started"
         return _runs_later(plan, target.id, reader.id)
 
+    def _warn_of_twin_groups(self, plan: Plan) -> None:
+        """A slip in a group's name is valid, and quietly runs in sequence what was meant to run together."""
+        firsts: dict[str, str] = {}
+        for group in plan.groups:
+            first = firsts.setdefault(normalize("NFKC", group.name).casefold().rstrip("."), group.name)
+            if first != group.name and plan.ops[group.ops[0]].execution.group:
+                path = (*self._paths[group.ops[0]], "execution", "group")
+                self.warnings.append(Problem(path, f"{show(group.name)} is another group than {show(first)}"))
+
     def _warn(self, op: Op, volumes: set[str]) -> None:
         if op.type not in ("container/run", "process/run"):
             return
@@ -239,7 +250,7 @@ class _Checker(Reader):
             ((key,), "has no effect") for key in ("private", "output") if key in op.args
         ]
         for index, volume in enumerate(_listed(op.args, "volumes")):
-            if "name" in volume and volume["name"] not in volumes:
+            if volume and not needs_expansion(volume) and volume["name"] not in volumes:
                 found.append((("volumes", index), f"no op creates the volume {show(volume['name'])}"))
         for index, resource in enumerate(_listed(op.args, "resources")):
             if resource and not needs_expansion(resource) and (reason := unfetchable(_as_resource(resource))):
@@ -259,7 +270,7 @@ def _runs_later(plan: Plan, needed: str, op_id: str) -> str | None:
 
 def _may_expose(op: Op, port: str) -> bool:
     expose = op.args.get("expose")
-    if not is_service(op) or not port or any(find_literals(expose)):
+    if not is_service(op) or not port or needs_expansion(expose):
         return is_service(op)
     for _, written in _written_ports(expose):
         first, _, last = str(written).partition("-")
