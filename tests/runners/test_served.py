@@ -119,7 +119,9 @@ async def test_a_reservation_evicts_models_and_lasts_as_long_as_its_socket(serve
         async with session.ws_connect("/v1/system/reserve") as socket:
             assert await socket.receive_json() == {"devices": [], "env": {"CUDA_VISIBLE_DEVICES": ""}}
             waiting = asyncio.create_task(asyncio.to_thread(chat, server, "a"))
-            while not server.request("GET", "/v1/resources/a").body.count(b"fencing_token"):
+            while not any(
+                each["busy_slots"] for each in server.request("GET", "/v1/status").json["resources"]
+            ):
                 await asyncio.sleep(0.01)
             assert not runners(server)
         assert await waiting == text(8)

@@ -88,7 +88,9 @@ def _bars(stack: contextlib.ExitStack) -> OnProgress:
         if not tasks:
             stack.enter_context(bars)
         if step.status not in tasks:
-            tasks[step.status] = bars.add_task(step.status, completed=step.completed_bytes or 0)
+            tasks[step.status] = bars.add_task(
+                step.status, total=step.total_bytes, completed=step.completed_bytes or 0
+            )
         bars.update(tasks[step.status], completed=step.completed_bytes, total=step.total_bytes)
 
     return show
