@@ -6,7 +6,7 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-FLAGS = ["-O2", "-g0", "-fvisibility=hidden"]
+FLAGS = ["-O3", "-g0", "-fvisibility=hidden", "-fno-plt"]
 sources = sorted(str(path) for path in Path("csrc").glob("*.c"))
 headers = sorted(str(path) for path in Path("csrc").glob("*.h"))
 

@@ -6,6 +6,7 @@ import heapq
 import random
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import slotwise
@@ -45,6 +46,16 @@ def releases(admissions: list[Command]) -> list[Command]:
         }
         for reply in admissions
     ]
+
+
+class Pipeline:
+    """Each step is one commit of 32 whole cycles: it releases the 32 holders, and enqueues 32 that are admitted."""
+
+    def __init__(self, scheduler: slotwise.Scheduler | BTreeScheduler) -> None:
+        self._scheduler, self._holders = scheduler, scheduler.batch([ENQUEUE] * BATCH)
+
+    def step(self) -> None:
+        self._holders = self._scheduler.batch(releases(self._holders) + [ENQUEUE] * BATCH)[BATCH:]
 
 
 def cycle(scheduler: slotwise.Scheduler | BTreeScheduler) -> None:
@@ -102,17 +113,19 @@ def microseconds_per_cycle(step: Callable[[], None], steps: int) -> float:
     return (time.perf_counter() - started) / steps / BATCH * 1e6
 
 
-def against_btree(steps: int, rounds: int) -> Row:
+def against_btree(steps: int, rounds: int, two_commits: bool) -> Row:
     with native() as ours, baseline() as theirs:
+        step, peer_step = (partial(cycle, each) if two_commits else Pipeline(each).step for each in (ours, theirs))
         samples = alternate(
             {
-                "native": lambda: 1e6 / microseconds_per_cycle(lambda: cycle(ours), 4 * steps),
-                "baseline": lambda: 1e6 / microseconds_per_cycle(lambda: cycle(theirs), steps),
+                "native": lambda: 1e6 / microseconds_per_cycle(step, 6 * steps),
+                "baseline": lambda: 1e6 / microseconds_per_cycle(peer_step, steps),
             },
             rounds,
         )
-    name = "Enqueue-admit-release in batches of 32, embedded"
-    return Row(name, samples["native"], samples["baseline"], "cycles/s", "Python on LMDB B-trees", ">= 6")
+    name = f"Enqueue-admit-release, 32 cycles in {'two commits' if two_commits else 'one commit'}"
+    target = "" if two_commits else ">= 6"
+    return Row(name, samples["native"], samples["baseline"], "cycles/s", "Python on LMDB B-trees", target)
 
 
 def flatness(depth: int, distinct_bases: bool, steps: int, rounds: int) -> Row:
@@ -130,4 +143,7 @@ def flatness(depth: int, distinct_bases: bool, steps: int, rounds: int) -> Row:
 
 def run(quick: bool = False) -> list[Row]:
     depth, steps, rounds = (100_000, 200, 3) if quick else (1_000_000, 2_000, 7)
-    return [against_btree(steps // 4, rounds), *(flatness(depth, each, steps, rounds) for each in (False, True))]
+    return [
+        *(against_btree(steps // 4, rounds, two_commits) for two_commits in (False, True)),
+        *(flatness(depth, distinct_bases, steps, rounds) for distinct_bases in (False, True)),
+    ]

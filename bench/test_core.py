@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.core import Backlog, baseline, cycle, native
+from bench.core import Backlog, Pipeline, baseline, native
 
 STEPS = 500
 
@@ -11,7 +11,7 @@ STEPS = 500
 @pytest.mark.parametrize("opened", [native, baseline])
 def test_cycles(benchmark, opened):
     with opened() as scheduler:
-        benchmark(cycle, scheduler)
+        benchmark(Pipeline(scheduler).step)
 
 
 @pytest.mark.benchmark(group="32 cycles behind a backlog")

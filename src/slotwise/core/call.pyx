@@ -2,7 +2,7 @@
 
 cimport cython
 
-from slotwise.core.fields cimport number_in, object_at
+from slotwise.core.fields cimport Field, fields_of
 
 from slotwise import limits
 
@@ -17,7 +17,7 @@ cdef class Call:
     """
 
     @staticmethod
-    def of(str op, caller, body, on_answer=None):
+    def of(str op not None, Caller caller not None, body, on_answer=None):
         return new_call(op, caller, body, on_answer)
 
     def hurry(self):
@@ -30,15 +30,15 @@ cdef class Call:
 
 
 cdef Call about(Call target, str op):
-    cdef Call call = new_call(op, target.caller, {}, None)
-    call.target = target
+    cdef Call call = Call.__new__(Call)
+    call.op, call.target = op, target
     return call
 
 
-cdef Call new_call(str op, object caller, object body, object on_answer):
+cdef Call new_call(str op, Caller caller, object body, object on_answer):
     cdef Call call = Call.__new__(Call)
-    call.op, call.caller, call.body, call.on_answer = op, caller, object_at("the body", body), on_answer
+    call.op, call.fields, call.on_answer = op, fields_of(caller, body), on_answer
     if op == "get" or op == "watch":
-        call.wait_ms = number_in(call.body, "wait_ms", limits.DURATION_MS)
+        call.wait_ms = call.fields.number(Field.WAIT_MS, 0, limits.DURATION_MS)
     call.may_wait = call.wait_ms > 0 or op == "acquire"
     return call

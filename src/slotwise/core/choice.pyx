@@ -32,6 +32,16 @@ cdef int64_t allowance(Resource resource, Request request) except -1:
     return max(0, left)
 
 
+cdef bint runs_at_once(Resource resource, Request request) except -1:
+    """Whether a newcomer is sure of a slot. A waiter beside a free slot cannot use it, or is saving up."""
+    if request.slots > room_for(resource, request.rank) or not allowance(resource, request):
+        return False
+    for line in resource.queue.lines.values():
+        if (<Line>line).slots > 1:
+            return False
+    return True
+
+
 cdef inline bint competes(Resource resource, Line line) except -1:
     if line.slots > slots_for(resource, line.rank):
         return False
@@ -74,7 +84,12 @@ cdef Request next_to_admit(Resource resource, int64_t now_ms, int above_rank):
     if resource.queue.depth == 0 or room_for(resource, INTERACTIVE) == 0:
         return None
     cdef sw_moment moment = resource.policy.moment(now_ms)
-    cdef Request best = best_waiter(resource, moment, above_rank)
+    cdef Request best = None
+    if resource.yielding_slots:
+        # Whoever the holders were asked to yield to has first call on every slot until they have.
+        best = best_waiter(resource, moment, max(above_rank, BATCH))
+    if best is None:
+        best = best_waiter(resource, moment, above_rank)
     if best is not None and resource.reserved_slots and best.slots > room_for(resource, best.rank):
         best = best_waiter(resource, moment, max(above_rank, VERIFICATION))
     return best if best is not None and best.slots <= room_for(resource, best.rank) else None

@@ -113,7 +113,7 @@ cdef class Machine:
             elif call.may_wait or call.op == "watch":
                 call.result = self.waiters.start(self.state, call)
             else:
-                call.result = execute(self.state, call.op, call.caller, call.body)
+                call.result = execute(self.state, call.op, call.fields)
         except SlotwiseError as error:
             call.result = error.with_traceback(None)
         if call.result is not None:

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
+from slotwise.core.caller cimport Caller
 from slotwise.core.log cimport Logged
 from slotwise.core.native cimport sw_node
 
@@ -31,6 +32,9 @@ cdef class Origin:
     cdef str tenant, subject, grant, owner, agent, mission, assignment, execution
     cdef object ceiling
     cdef bytes encoded
+
+    cdef inline bint is_owned_by(self, Caller caller, str owner) except -1:
+        return self.owner == owner and self.subject == caller.subject and self.tenant == caller.tenant_id
 
 
 @cython.final

@@ -39,6 +39,7 @@ cdef Origin origin_of(tuple names):
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Lease:
     """`unclaimed` lasts until the owner is told of the lease. `protected` suspends preemption."""
 
@@ -52,7 +53,7 @@ cdef class Ending:
 @cython.final
 @cython.no_gc
 cdef class Request(Logged):
-    """`node` is in one index at a time: its line, then the deadlines, then the history.
+    """`node` is in one index at a time: its line, and then the deadlines.
 
     `holder` is the process that the request ends with, and `watchers` are the schedulers to wake when it
     changes. `calls` are those parked on it in this scheduler, and are not stored.

@@ -1,8 +1,9 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from slotwise.core.caller cimport Caller
 from slotwise.core.log cimport Logged
-from slotwise.core.native cimport sw_node
+from slotwise.core.native cimport sw_table
 from slotwise.core.policy cimport Policy
 from slotwise.core.queue cimport Queue
 from slotwise.core.request cimport Request
@@ -47,7 +48,8 @@ cdef class Resource(Logged):
     cdef dict running, preemptible, running_by
     cdef bytearray occupied
     cdef int64_t lowest_free, busy_slots, interactive_slots, yielding_slots, running_tokens
-    cdef sw_node* history
+    cdef sw_table history
+    cdef int64_t history_start
 
     cdef int configure(self, dict settings, dict default_policy) except -1
     cdef int index(self, Request request) except -1
@@ -55,8 +57,8 @@ cdef class Resource(Logged):
     cdef int count_holder(self, Request request, int step) except -1
     cdef tuple free_slots(self, int count)
     cdef list queued(self)
-    cdef list ended(self)
-    cdef Request oldest_ended(self)
+    cdef Request oldest_ended(self, int64_t before)
+    cdef bint serves(self, Caller caller) except -1
 
 
 cdef tuple agent_key(Request request)

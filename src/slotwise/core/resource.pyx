@@ -6,9 +6,10 @@ whether the change was decided here or is replayed from the ledger.
 
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
+from libc.stdint cimport uint64_t
 from libc.string cimport memchr
 
-from slotwise.core.native cimport sw_first, sw_insert, sw_remove
+from slotwise.core.native cimport sw_table_add, sw_table_find, sw_table_free, sw_table_remove
 from slotwise.core.queue cimport Line, members
 from slotwise.core.request cimport INTERACTIVE, IS_PREEMPTIBLE, QUEUED, RUNNING, Lease
 from slotwise.core.shares cimport add_to
@@ -16,6 +17,11 @@ from slotwise.core.shares cimport add_to
 
 cdef tuple agent_key(Request request):
     return request.origin.tenant, request.origin.subject, request.origin.agent
+
+
+cdef inline uint64_t scattered(int64_t ordinal) noexcept:
+    """An odd multiplier gives every ordinal a hash of its own, and keeps neighbours apart."""
+    return <uint64_t>ordinal * 0x9E3779B97F4A7C15ULL
 
 
 @cython.final
@@ -36,6 +42,9 @@ cdef class Resource(Logged):
         self.queue, self.occupied = Queue(), bytearray()
         self.running, self.preemptible, self.running_by = {}, {}, {}
         self.configure({}, {})
+
+    def __dealloc__(self):
+        sw_table_free(&self.history)
 
     cdef int configure(self, dict settings, dict default_policy) except -1:
         self.settings = settings
@@ -69,8 +78,10 @@ cdef class Resource(Logged):
             ):
                 self.preemptible[request] = None
         else:
-            request.node.key, request.node.time, request.node.phase = -request.ending.ordinal, 0, 0
-            sw_insert(&self.history, &request.node)
+            if self.history.count == 0 or request.ending.ordinal < self.history_start:
+                self.history_start = request.ending.ordinal
+            if not sw_table_add(&self.history, scattered(request.ending.ordinal), <void*>request):
+                raise MemoryError
         return 0
 
     cdef int unindex(self, Request request) except -1:
@@ -84,7 +95,7 @@ cdef class Resource(Logged):
             if self.preemptible:
                 self.preemptible.pop(request, None)
         else:
-            sw_remove(&self.history, &request.node)
+            sw_table_remove(&self.history, scattered(request.ending.ordinal), <void*>request)
         return 0
 
     cdef int count_holder(self, Request request, int step) except -1:
@@ -115,22 +126,33 @@ cdef class Resource(Logged):
         cdef const char* occupied = PyByteArray_AS_STRING(self.occupied)
         cdef const char* found
         cdef Py_ssize_t slot = self.lowest_free, known = len(self.occupied)
-        cdef tuple slots = ()
-        while len(slots) < count:
+        cdef list slots = []
+        while True:
             if slot < known:
                 found = <const char*>memchr(occupied + slot, 0, known - slot)
                 slot = found - occupied if found else known
             if not slots:
                 self.lowest_free = slot
-            slots += (slot,)
+            if count == 1:
+                return (slot,)
+            slots.append(slot)
+            if len(slots) == count:
+                return tuple(slots)
             slot += 1
-        return slots
 
     cdef list queued(self):
         return [request for line in self.queue.lines.values() for request in members((<Line>line).root)]
 
-    cdef list ended(self):
-        return members(self.history)
+    cdef Request oldest_ended(self, int64_t before):
+        """The oldest of the history, if its ordinal is below `before`."""
+        cdef size_t step
+        cdef void* found
+        while self.history.count and self.history_start < before:
+            step = 0
+            if found := sw_table_find(&self.history, scattered(self.history_start), &step):
+                return <Request>found
+            self.history_start += 1
+        return None
 
-    cdef Request oldest_ended(self):
-        return <Request>sw_first(self.history).owner if self.history else None
+    cdef bint serves(self, Caller caller) except -1:
+        return (self.tenant is None or self.tenant == caller.tenant_id or caller.operator) and caller.covers(self.id)

@@ -1,6 +1,6 @@
 """Every change that the scheduler can decide on. Callers have validated, so nothing here is refused."""
 
-from slotwise.core.choice cimport next_to_admit, next_to_preempt
+from slotwise.core.choice cimport next_to_admit, next_to_preempt, runs_at_once
 from slotwise.core.request cimport CANCELLED, INTERRUPTED, IS_TRANSIENT, QUEUED, RUNNING, Lease
 from slotwise.core.resource cimport (
     ADMITTED_COUNT,
@@ -53,12 +53,16 @@ cdef int add(State state, Request request) except -1:
     request.enqueued_ms = state.now_ms
     join_class(state, request)
     state.remember(request)
-    state.save(request)
-    admit_waiters(state, resource, ANY_RANK, request)
+    if resource.queue.depth == 0 and runs_at_once(resource, request):
+        admit(state, request, True)
+    else:
+        state.save(request)
+        admit_waiters(state, resource, ANY_RANK, request)
     return review(state, resource)
 
 
 cdef int admit(State state, Request request, bint owner_is_here) except -1:
+    """The request is not indexed."""
     cdef Resource resource = <Resource>request.resource
     cdef Lease lease = Lease.__new__(Lease)
     cdef int64_t duration_ms = lease_duration_ms(request)
@@ -76,7 +80,6 @@ cdef int admit(State state, Request request, bint owner_is_here) except -1:
     counts[WAIT_MS] += state.now_ms - request.waiting_since_ms()
     if resource.fair:
         resource.tally.shares.admit(request)
-    state.unindex(request)
     request.state, request.lease, request.deadline_ms, request.wanted_lease_id = RUNNING, lease, 0, None
     return state.save(request)
 
@@ -84,6 +87,7 @@ cdef int admit(State state, Request request, bint owner_is_here) except -1:
 cdef int admit_waiters(State state, Resource resource, int above_rank, Request present) except -1:
     cdef Request request
     while (request := next_to_admit(resource, state.now_ms, above_rank)) is not None:
+        state.unindex(request)
         admit(state, request, request is present)
     return 0
 
@@ -263,6 +267,16 @@ cdef int unwatch(State state, Request request, object peer_key) except -1:
     return 0
 
 
+cdef int pass_on(State state, list ended, list yielded) except -1:
+    """`hand_over` for many at once."""
+    cdef Request request
+    for request in yielded:
+        admit_waiters(state, <Resource>request.resource, request.rank, None)
+    for request in ended:
+        dispatch(state, <Resource>request.resource)
+    return 0
+
+
 cdef list expire(State state):
     """Ends everything that is due, and only then admits: a slot must not go to a waiter that is overdue."""
     cdef list ended = [], yielded = []
@@ -272,7 +286,8 @@ cdef list expire(State state):
     while (request := state.first_due(state.now_ms)) is not None:
         resource = <Resource>request.resource
         ended.append(request)
-        yielded.append(is_yielding(request))
+        if is_yielding(request):
+            yielded.append(request)
         if request.state == QUEUED:
             end(state, request, CANCELLED, because("queue_timeout"))
         elif request.lease.expires_ms > state.now_ms:
@@ -283,8 +298,7 @@ cdef list expire(State state):
             if resource.available and resource.queue.depth and not counts[IDLE_SINCE_MS]:
                 counts[IDLE_SINCE_MS] = request.lease.expires_ms
             end(state, request, INTERRUPTED, because("unclaimed" if request.lease.unclaimed else "expired"))
-    for request, was_yielding in zip(ended, yielded):
-        hand_over(state, request, was_yielding)
+    pass_on(state, ended, yielded)
     state.alarm_ms = state.next_deadline_ms()
     return ended
 
@@ -303,7 +317,7 @@ def _arrival(Request request):
 
 cdef list bury(State state, list peer_keys):
     """Ends what the dead held and waited for, and only then admits, so that no slot goes to one of them."""
-    cdef list ended = []
+    cdef list ended = [], yielded = []
     cdef Request request
     cdef Peer peer
     for key in sorted(peer_keys):
@@ -311,6 +325,8 @@ cdef list bury(State state, list peer_keys):
             continue
         for request in sorted(state.attached.get(key, ()), key=_arrival):
             if request.holder == key:
+                if is_yielding(request):
+                    yielded.append(request)
                 final_state = INTERRUPTED if request.state == RUNNING else CANCELLED
                 end(state, request, final_state, because("holder_gone"))
                 ended.append(request)
@@ -319,8 +335,7 @@ cdef list bury(State state, list peer_keys):
         peer.gone = state.peers_changed = True
         state.log.touch(peer)
         state.log.drop(peer)
-    for request in ended:
-        dispatch(state, <Resource>request.resource)
+    pass_on(state, ended, yielded)
     return ended
 
 

@@ -17,6 +17,7 @@ cdef class Shares:
     cdef int admit(self, Request request) except -1
     cdef int settle(self, Request request, int64_t tokens) except -1
     cdef int prune(self) except -1
+    cdef int rebase(self) except -1
     cdef list stored(self)
     cdef int restore(self, list stored) except -1
 

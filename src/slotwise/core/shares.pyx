@@ -90,6 +90,15 @@ cdef class Shares:
                 del self.served[account]
         live = {account[:-1] for account in self.served}
         self.clocks = {parent: clock for parent, clock in self.clocks.items() if parent in live}
+        return self.rebase() if self.served and max(self.served.values()) > 2**62 else 0
+
+    cdef int rebase(self) except -1:
+        """Only differences count, so amounts are brought back within what JSON can store."""
+        self.served = {
+            account: max(0, min(amount - self.clocks.get(account[:-1], 0), 2**61))
+            for account, amount in self.served.items()
+        }
+        self.clocks = {}
         return 0
 
     cdef list stored(self):

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from slotwise.core.caller cimport Caller
 from slotwise.core.log cimport Log, Logged
 from slotwise.core.native cimport sw_node, sw_table
 from slotwise.core.request cimport Request
@@ -37,7 +38,9 @@ cdef class State:
     cdef object new_lease_id
 
     cdef Request find(self, str tenant, str id)
-    cdef Request find_in_any_tenant(self, str id)
+    cdef Request find_for(self, Caller caller, str id)
+    cdef bint can_read(self, Caller caller, Request request) except -1
+    cdef list resources_of(self, Caller caller)
     cdef list all_requests(self)
     cdef int remember(self, Request request) except -1
     cdef int forget(self, Request request) except -1

@@ -62,20 +62,34 @@ cdef class State:
     cdef Request find(self, str tenant, str id):
         cdef size_t step = 0
         cdef void* found
-        while (found := sw_table_find(&self.requests, hash(id), &step)):
+        while found := sw_table_find(&self.requests, hash(id), &step):
             if (<Request>found).id == id and (<Request>found).origin.tenant == tenant:
                 return <Request>found
         return None
 
-    cdef Request find_in_any_tenant(self, str id):
+    cdef Request find_for(self, Caller caller, str id):
+        """None if the caller may not know of it. An operator falls back on the first tenant that has the id."""
         cdef size_t step = 0
         cdef void* found
-        cdef Request best = None
-        while (found := sw_table_find(&self.requests, hash(id), &step)):
-            if (<Request>found).id == id:
-                if best is None or (<Request>found).origin.tenant < best.origin.tenant:
-                    best = <Request>found
+        cdef Request best = None, request
+        while found := sw_table_find(&self.requests, hash(id), &step):
+            request = <Request>found
+            if request.id == id and self.can_read(caller, request):
+                if request.origin.tenant == caller.tenant_id:
+                    return request
+                if best is None or request.origin.tenant < best.origin.tenant:
+                    best = request
         return best
+
+    cdef bint can_read(self, Caller caller, Request request) except -1:
+        if not caller.covers((<Resource>request.resource).id):
+            return False
+        if caller.operator:
+            return True
+        return request.origin.tenant == caller.tenant_id and (caller.admin or request.origin.subject == caller.subject)
+
+    cdef list resources_of(self, Caller caller):
+        return [resource for _, resource in sorted(self.resources.items()) if (<Resource>resource).serves(caller)]
 
     cdef list all_requests(self):
         """In the order of the log, which is close to that of their indexes and of their memory."""
@@ -192,15 +206,13 @@ cdef class State:
 
     cdef int trim_history(self, Resource resource) except -1:
         cdef Request oldest
-        while (oldest := resource.oldest_ended()) is not None:
-            if oldest.ending.ordinal >= resource.tally.counts[HISTORY_FLOOR]:
-                break
+        while (oldest := resource.oldest_ended(resource.tally.counts[HISTORY_FLOOR])) is not None:
             self.forget(oldest)
         return 0
 
     cdef int drop_resource(self, Resource resource) except -1:
         """Its own record is dropped last, so that a replica sees it go after everything that names it."""
-        for request in resource.ended():
+        while (request := resource.oldest_ended(INT64_MAX)) is not None:
             self.forget(request)
         self.log.drop(resource.tally)
         resource.deleted = True

@@ -1,8 +1,8 @@
-"""What callers are told, as the JSON objects of the wire. These functions change nothing."""
+"""Status and explanations, as the JSON objects of the wire. These functions change nothing."""
 
 from slotwise.core.choice cimport allowance, room_for, slots_for
-from slotwise.core.fields cimport can_use
 from slotwise.core.native cimport sw_moment
+from slotwise.core.outcomes cimport position
 from slotwise.core.request cimport (
     CANCELLED,
     COMPLETED,
@@ -34,66 +34,10 @@ import itertools
 
 from slotwise import limits
 
-cdef int64_t exact_position = limits.EXACT_POSITION, max_listed = limits.STATUS_QUEUE
+cdef int64_t max_listed = limits.STATUS_QUEUE
 
 cdef enum:
     RIVALS_EXPLAINED = 10
-
-
-cdef bint can_read(object caller, Request request) except -1:
-    if caller.operator:
-        return True
-    if request.origin.tenant != caller.tenant_id:
-        return False
-    if request.origin.subject != caller.subject and not caller.admin:
-        return False
-    return caller.resources is None or caller.covers((<Resource>request.resource).id)
-
-
-cdef int64_t position(State state, Request request) except -1:
-    cdef Resource resource = <Resource>request.resource
-    return 1 + resource.queue.count_ahead(request, resource.policy.moment(state.now_ms), exact_position)
-
-
-cdef dict admitted(Request request, bint to_owner):
-    cdef Lease lease = request.lease
-    slot = lease.slots[0]
-    cdef dict terms = {
-        "owner_id": request.origin.owner,
-        "lease_id": lease.id,
-        "fencing_token": lease.token,
-        "slot": slot,
-        "acquired_at_ms": lease.acquired_ms,
-        "expires_at_ms": lease.expires_ms,
-    }
-    if not to_owner:
-        del terms["lease_id"]
-    if request.slots > 1:
-        terms["slots"] = list(lease.slots)
-    if lease.yield_by_ms:
-        terms["yield_by_ms"] = lease.yield_by_ms
-    return {
-        "inference_request_id": request.id,
-        "resource_id": (<Resource>request.resource).id,
-        "logical_agent_id": request.origin.agent,
-        "slot": slot,
-        "lease": terms,
-    }
-
-
-cdef dict outcome(State state, Request request, bint to_owner):
-    if request.state == QUEUED:
-        return {"status": "queued", "inference_request_id": request.id, "position": position(state, request)}
-    if request.state == RUNNING:
-        return {"status": "admitted", "inference_request_id": request.id, "admitted": admitted(request, to_owner)}
-    cdef dict reply = {"status": "terminal", "inference_request_id": request.id, "state": STATE_NAMES[request.state]}
-    if request.ending.reason:
-        reply["reason"] = request.ending.reason
-    if request.ending.message:
-        reply["error_message"] = request.ending.message
-    if request.ending.input_tokens or request.ending.output_tokens:
-        reply["usage"] = {"input": request.ending.input_tokens, "output": request.ending.output_tokens}
-    return reply
 
 
 cdef dict resource_view(Resource resource):
@@ -164,13 +108,13 @@ cdef dict request_status(State state, Request request, object place):
     return view
 
 
-cdef list holders(State state, object caller, Resource resource):
+cdef list holders(State state, Caller caller, Resource resource):
     listed = sorted(itertools.islice(resource.running, max_listed))
     running = [resource.running[token] for token in listed]
-    return [request_status(state, request, None) for request in running if can_read(caller, request)]
+    return [request_status(state, request, None) for request in running if state.can_read(caller, request)]
 
 
-cdef list first_waiters(State state, object caller, Resource resource, int64_t limit, Request until):
+cdef list first_waiters(State state, Caller caller, Resource resource, int64_t limit, Request until):
     """The first that the caller may read, from among the first `max_listed`."""
     cdef sw_moment moment = resource.policy.moment(state.now_ms)
     cdef Request request = None
@@ -179,22 +123,21 @@ cdef list first_waiters(State state, object caller, Resource resource, int64_t l
         request = resource.queue.after(request, moment)
         if request is None or request is until or len(views) >= limit:
             break
-        if can_read(caller, request):
+        if state.can_read(caller, request):
             views.append(request_status(state, request, place))
     return views
 
 
-cdef dict status(State state, object caller, int64_t limit):
+cdef dict status(State state, Caller caller, int64_t limit):
     cdef Resource resource
     cdef list resources = [], queue = []
     cdef dict aggregate = totals(state, Resource(0))
-    for _, resource in sorted(state.resources.items()):
-        if can_use(caller, resource):
-            resources.append(view := resource_status(state, resource))
-            for name in aggregate:
-                aggregate[name] += view[name]
-            if limit:
-                queue += holders(state, caller, resource) + first_waiters(state, caller, resource, limit, None)
+    for resource in state.resources_of(caller):
+        resources.append(view := resource_status(state, resource))
+        for name in aggregate:
+            aggregate[name] += view[name]
+        if limit:
+            queue += holders(state, caller, resource) + first_waiters(state, caller, resource, limit, None)
     return {"resources": resources, "queue": queue, "aggregate": aggregate, "observed_at_ms": state.now_ms}
 
 
@@ -245,7 +188,7 @@ cdef object estimated_wait_ms(State state, Request request, int64_t ahead):
     return ahead // slots * run_ms + free_in_ms[ahead % slots]
 
 
-cdef dict explanation(State state, object caller, Request request):
+cdef dict explanation(State state, Caller caller, Request request):
     cdef Resource resource = <Resource>request.resource
     cdef int64_t ahead = position(state, request) - 1 if request.state == QUEUED else 0
     cdef dict own = request_status(state, request, ahead + 1 if request.state == QUEUED else None)

@@ -7,12 +7,20 @@ among the request's watchers, so that a writer elsewhere knows whom to wake.
 cimport cython
 
 from slotwise.core cimport rules
-from slotwise.core.commands cimport fault_of_lease, known_or_new, owns, tell, visible_request
-from slotwise.core.fields cimport flag_at, number_in
+from slotwise.core.commands cimport fault_of_lease, known_or_new, owns, reply, tell, visible_request
+from slotwise.core.fields cimport Field
 from slotwise.core.request cimport CANCELLED, IS_TRANSIENT, QUEUED, RUNNING, Request
 
 from slotwise import limits
 from slotwise.errors import Conflict
+
+
+cdef dict handed(State state, Call call):
+    """Notes a lease that this answer is the first word of, in case nobody hears it."""
+    cdef Request request = call.request
+    if request.state == RUNNING and (call.created or request.lease.unclaimed) and owns(call.fields, request):
+        call.claimed_token = request.lease.token
+    return tell(state, call.fields, request)
 
 
 cdef dict acquired(State state, Call call):
@@ -20,25 +28,23 @@ cdef dict acquired(State state, Call call):
     if request.state == QUEUED:
         return None
     if request.state == RUNNING:
-        if call.created or request.lease.unclaimed:
-            call.claimed_token = request.lease.token
-    elif request.ending.reason == "queue_timeout":
+        return handed(state, call)
+    if request.ending.reason == "queue_timeout":
         waited_ms = request.ending.ended_ms - request.enqueued_ms
         return {"status": "queue_timeout", "inference_request_id": request.id, "waited_ms": waited_ms}
-    elif request.state == CANCELLED:
+    if request.state == CANCELLED:
         return {"status": "cancelled", "inference_request_id": request.id, "reason": request.ending.reason}
-    return tell(state, call.caller, call.body, request)
+    return tell(state, call.fields, request)
 
 
 cdef dict watched(Call call, bint at_once):
-    cdef dict reply = {"status": "active", "inference_request_id": call.body["inference_request_id"]}
-    ignore_yield = flag_at("ignore_yield", call.body.get("ignore_yield"))
-    if fault := fault_of_lease(call.request, call.body):
-        return reply | {"status": "stale", "reason": fault}
-    reply["expires_at_ms"] = call.request.lease.expires_ms
+    cdef bint ignore_yield = call.fields.flag(Field.IGNORE_YIELD)
+    if fault := fault_of_lease(call.request, call.fields):
+        return reply("stale", call.fields) | {"reason": fault}
+    cdef dict times = {"expires_at_ms": call.request.lease.expires_ms}
     if call.request.lease.yield_by_ms and not ignore_yield:
-        return reply | {"status": "yield", "yield_by_ms": call.request.lease.yield_by_ms}
-    return reply if at_once else None
+        return reply("yield", call.fields) | times | {"yield_by_ms": call.request.lease.yield_by_ms}
+    return reply("active", call.fields) | times if at_once else None
 
 
 cdef dict answer(State state, Call call, bint at_once):
@@ -48,21 +54,21 @@ cdef dict answer(State state, Call call, bint at_once):
     if call.op == "watch":
         return watched(call, at_once)
     if call.request is None:
-        return {"status": "unknown", "inference_request_id": call.body["inference_request_id"]}
+        return reply("unknown", call.fields)
     if call.request.state == QUEUED and not at_once:
         return None
-    return tell(state, call.caller, call.body, call.request)
+    return handed(state, call)
 
 
 cdef dict rejoin(State state, Call call):
     """`acquire` with an id that is known."""
     cdef Request request = call.request
     if request.state > RUNNING:
-        return tell(state, call.caller, call.body, request)
-    if not owns(call.caller, call.body, request):
+        return tell(state, call.fields, request)
+    if not owns(call.fields, request):
         message = f"request {request.id!r} belongs to the owner {request.origin.owner!r}; pass that owner_id"
         raise Conflict(message, code="id_taken")
-    timeout_ms = number_in(call.body, "queue_wait_timeout_ms", limits.DURATION_MS)
+    timeout_ms = call.fields.number(Field.QUEUE_WAIT_TIMEOUT_MS, 0, limits.DURATION_MS)
     if timeout_ms and request.state == QUEUED:
         rules.set_deadline(state, request, state.now_ms + timeout_ms)
     return acquired(state, call)
@@ -78,14 +84,14 @@ cdef class Waiters:
     cdef dict start(self, State state, Call call):
         """The call's answer, or None if it is now parked."""
         if call.op == "acquire":
-            call.request = known_or_new(state, call.caller, call.body, IS_TRANSIENT, &call.created)
-            reply = acquired(state, call) if call.created else rejoin(state, call)
+            call.request = known_or_new(state, call.fields, IS_TRANSIENT, &call.created)
+            result = acquired(state, call) if call.created else rejoin(state, call)
         else:
-            call.request = visible_request(state, call.caller, call.body)
-            reply = answer(state, call, not call.may_wait or state.read_only)
-        if reply is None:
+            call.request = visible_request(state, call.fields)
+            result = answer(state, call, not call.may_wait or state.read_only)
+        if result is None:
             self.park(state, call)
-        return reply
+        return result
 
     cdef int park(self, State state, Call call) except -1:
         if self.peer.key not in state.peers:

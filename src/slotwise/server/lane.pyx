@@ -11,6 +11,7 @@ from libc.string cimport memcmp, memcpy
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from slotwise.core.call cimport Call, new_call
+from slotwise.core.caller cimport Caller
 
 import re
 from urllib.parse import parse_qsl
@@ -48,6 +49,7 @@ cdef enum:
     VERDICT_MS = 100
     # Past these, a pipelining client is not read from until it has been answered.
     MAX_UNANSWERED = 256
+    MAX_UNANSWERED_BYTES = 1 << 20
     MAX_UNREAD_BYTES = 1 << 18
     SWEEPS_PER_TIMEOUT = 4
 
@@ -140,7 +142,7 @@ cdef class Connection:
     cdef Lane lane
     cdef object transport, write, on_answer
     cdef bytearray unread
-    cdef Py_ssize_t needed_bytes, unanswered
+    cdef Py_ssize_t needed_bytes, unanswered, unanswered_bytes
     cdef int64_t since_ms
     cdef bint reading, writing, odd
 
@@ -148,7 +150,8 @@ cdef class Connection:
     cdef object interruption
 
     cdef bytes host, authorization, api_key
-    cdef object grant, caller
+    cdef object grant
+    cdef Caller caller
     cdef int64_t verdict_until_ms
 
     def __init__(self, Lane lane):
@@ -202,7 +205,7 @@ cdef class Connection:
     cdef inline bint can_take(self) noexcept:
         if self.odd or self.lane.stopped or self.waiting is not None:
             return False
-        return self.writing and self.unanswered < MAX_UNANSWERED
+        return self.writing and self.unanswered < MAX_UNANSWERED and self.unanswered_bytes < MAX_UNANSWERED_BYTES
 
     cdef Py_ssize_t take_calls(self, const char* data, Py_ssize_t size) except -1:
         """Submits each whole request at the start of `data`, and returns how many bytes they took."""
@@ -220,6 +223,7 @@ cdef class Connection:
                 break
             used += head.head_bytes + head.body_bytes
             self.unanswered += 1
+            self.unanswered_bytes += head.body_bytes
             if call.may_wait:
                 self.begin_wait(call)
             self.lane.submit(call)
@@ -268,7 +272,8 @@ cdef class Connection:
         return True
 
     def answer(self, Call call):
-        if self.transport is None:
+        # If the connection is going, `connection_lost` still has to abandon the waiting call.
+        if self.transport is None or (call is self.waiting and self.transport.is_closing()):
             return
         result = call.result
         if call is self.waiting:
@@ -276,6 +281,8 @@ cdef class Connection:
             self.end_wait()
         self.write(message(OK, dumps(result)) if type(result) is dict else refusal(result))
         self.unanswered -= 1
+        if not self.unanswered:
+            self.unanswered_bytes = 0
         if self.unread or self.lane.stopped:
             self.advance()
 

@@ -1,0 +1,11 @@
+cimport cython
+
+
+@cython.final
+cdef class Caller:
+    cdef readonly str tenant_id, subject, owner_id, grant_id
+    cdef readonly bint admin, operator
+    cdef readonly tuple resources
+    cdef readonly object default_priority, max_priority
+
+    cpdef bint covers(self, str resource_id) except -1

@@ -1,0 +1,5 @@
+from slotwise.core.fields cimport Fields
+from slotwise.core.state cimport State
+
+
+cdef dict oversee(State state, object op, Fields fields)
