@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -12,9 +13,10 @@ from typing import Generic, Self, TypeVar
 
 from msgspec import convert
 
+from slotwise import limits
 from slotwise.admission.bodies import Bodies, Body
 from slotwise.admission.types import Admitted, FinalState, Usage
-from slotwise.errors import LeaseLost, NotAdmitted, SlotwiseError
+from slotwise.errors import InvalidInput, LeaseLost, NotAdmitted, SlotwiseError, Unavailable
 
 EventT = TypeVar("EventT", threading.Event, asyncio.Event)
 
@@ -44,9 +46,11 @@ class _Holding(Generic[EventT]):
         self.preempt_cost: int | None = None
         """Reported with each renewal. The holder with the lowest is asked to yield first."""
         self._bodies, self._body = bodies, body
-        self._duration_s = body["lease_duration_ms"] / 1000 if isinstance(body["lease_duration_ms"], int) else 0
+        self._duration_s = (
+            body["lease_duration_ms"] / 1000 if isinstance(body["lease_duration_ms"], int) else 0
+        )
         self._callbacks: list[Callable[[], object]] = []
-        self._held = False
+        self._held = self._watch_is_over = False
         self._confirmed_at = 0.0
 
     @property
@@ -88,19 +92,27 @@ class _Holding(Generic[EventT]):
     def _time_left_s(self) -> float:
         return max(0.0, self._confirmed_at + self._duration_s - time.monotonic())
 
-    def _watch_body(self, admitted: Admitted) -> Body:
+    def _upkeep(self, admitted: Admitted) -> tuple[str, Body]:
+        """The next command: a renewal if one is due, and otherwise a watch that lasts until then."""
         wait_s = self._confirmed_at + self._duration_s / RENEWALS_PER_LEASE - time.monotonic()
+        if wait_s <= 0 or self._watch_is_over:
+            return "renew", self._renew_body(admitted)
         ignore_yield = self.yield_requested.is_set()
-        return self._bodies.of_lease(admitted, wait_ms=max(0, int(wait_s * 1000)), ignore_yield=ignore_yield)
+        return "watch", self._bodies.of_lease(
+            admitted, wait_ms=math.ceil(wait_s * 1000), ignore_yield=ignore_yield
+        )
 
     def _renew_body(self, admitted: Admitted, preemptible: bool | None = None) -> Body:
-        return self._bodies.of_lease(admitted, preempt_cost=self.preempt_cost, preemptible=preemptible)
+        # A cost out of range must not get the renewal refused.
+        cost = self.preempt_cost and min(max(0, int(self.preempt_cost)), limits.COUNT)
+        return self._bodies.of_lease(admitted, preempt_cost=cost, preemptible=preemptible)
 
     def _rejoin_body(self) -> Body:
         return self._body | {"inference_request_id": self.inference_request_id, "queue_wait_timeout_ms": 0}
 
     def _absorb(self, reply: Body, sent_at: float) -> None:
-        """`sent_at` is when the command left, since the lease may have been extended from as early as that."""
+        """`sent_at` is when the command left: the lease may have been extended from as early as that."""
+        self._watch_is_over = reply["status"] == "active"
         if reply["status"] in ("stale", "not_found"):
             self._lose(reply["reason"])
         elif reply["status"] == "renewed":
@@ -132,13 +144,22 @@ class _Holding(Generic[EventT]):
         if not held:
             return "cancel", self._bodies.about(self.inference_request_id, self.admitted.lease.owner_id)
         state: FinalState = "COMPLETED"
-        if kind is not None:
+        if kind is not None and issubclass(kind, LeaseLost):
+            state = "INTERRUPTED"
+        elif kind is not None:
             state = "FAILED" if issubclass(kind, Exception) else "CANCELLED"
-        return "release", self._bodies.release(self.admitted, state, self.usage, kind and kind.__name__)
+        return "release", self._bodies.release(
+            self.admitted, state, self.usage, kind.__name__ if kind else None
+        )
+
+    def _without_usage(self, body: Body, refusal: InvalidInput) -> Body:
+        logger.warning("The usage of %r is left out of its release: %s", self.inference_request_id, refusal)
+        return body | {"usage": None}
 
     def _parted(self, op: str, reply: Body | SlotwiseError, kind: type[BaseException] | None) -> None:
         if isinstance(reply, SlotwiseError):
-            logger.warning("The lease of %r is left to expire: %s", self.inference_request_id, reply)
+            if not self.lost.is_set():
+                logger.warning("The lease of %r is left to expire: %s", self.inference_request_id, reply)
         elif op == "release" and reply["status"] == "not_found" and not self.lost.is_set():
             self.lost_reason = reply["reason"]
             self.lost.set()
@@ -169,14 +190,21 @@ class HeldLease(_Holding[threading.Event]):
         self._attempt_over.set()
         op, body = self._parting(kind)
         try:
-            self._parted(op, self._call(op, body, RETRY_S if self.lost.is_set() else None), kind)
-        except LeaseLost:
-            raise
+            reply: Body | SlotwiseError = self._part(op, body)
         except SlotwiseError as failure:
-            self._parted(op, failure, kind)
+            reply = failure
+        self._parted(op, reply, kind)
+
+    def _part(self, op: str, body: Body) -> Body:
+        timeout_s = RETRY_S if self.lost.is_set() else None
+        try:
+            return self._call(op, body, timeout_s)
+        except InvalidInput as refusal:
+            return self._call(op, self._without_usage(body, refusal), timeout_s)
 
     def requeue(self) -> None:
         """Gives up the slot, and returns once the request, with its age, has been admitted again."""
+        self._raise_if_lost()
         self._attempt_over.set()
         self.yield_requested.clear()
         self._held = False
@@ -188,12 +216,19 @@ class HeldLease(_Holding[threading.Event]):
         """False protects the rest of this attempt, and declines to yield if that has been asked."""
         sent_at = time.monotonic()
         reply = self._call("renew", self._renew_body(self.admitted, preemptible))
-        if not preemptible:
-            self.yield_requested.clear()
-        self._absorb(reply, sent_at)
+        if self._held:
+            # The watch that is under way may bring a request that was just declined, or ignore the next.
+            self._attempt_over.set()
+            if not preemptible:
+                self.yield_requested.clear()
+            self._absorb(reply, sent_at)
+            self._keep_soon()
 
     def _begin(self, reply: Body) -> None:
         self._hold(reply)
+        self._keep_soon()
+
+    def _keep_soon(self) -> None:
         self._attempt_over = threading.Event()
         arguments = self.admitted, self._attempt_over
         threading.Thread(target=self._keep, args=arguments, name="slotwise-lease", daemon=True).start()
@@ -203,11 +238,10 @@ class HeldLease(_Holding[threading.Event]):
             over.wait(min(UNWATCHED_S, self._duration_s / RENEWALS_PER_LEASE))
         while not (over.is_set() or self.lost.is_set()):
             try:
-                watch = self._watch_body(admitted)
-                reply = self._call("watch", watch, max(RETRY_S, self._time_left_s() - watch["wait_ms"] / 1000))
-                sent_at = time.monotonic()
-                if reply["status"] == "active":
-                    reply = self._call("renew", self._renew_body(admitted), max(RETRY_S, self._time_left_s()))
+                sent_at, (op, body) = time.monotonic(), self._upkeep(admitted)
+                reply = self._call(
+                    op, body, max(RETRY_S, self._time_left_s() - body.get("wait_ms", 0) / 1000)
+                )
                 if not over.is_set():
                     self._absorb(reply, sent_at)
             except SlotwiseError:
@@ -239,12 +273,24 @@ class AsyncHeldLease(_Holding[asyncio.Event]):
         self._keeper.cancel()
         op, body = self._parting(kind)
         try:
-            reply: Body | SlotwiseError = await self._call(op, body)
+            reply: Body | SlotwiseError = await self._part(op, body)
         except SlotwiseError as failure:
             reply = failure
         self._parted(op, reply, kind)
 
+    async def _part(self, op: str, body: Body) -> Body:
+        try:
+            if not self.lost.is_set():
+                return await self._call(op, body)
+            async with asyncio.timeout(RETRY_S):
+                return await self._call(op, body)
+        except InvalidInput as refusal:
+            return await self._call(op, self._without_usage(body, refusal))
+        except TimeoutError:
+            raise Unavailable("the scheduler does not answer") from None
+
     async def requeue(self) -> None:
+        self._raise_if_lost()
         self._keeper.cancel()
         self.yield_requested.clear()
         self._held = False
@@ -255,13 +301,21 @@ class AsyncHeldLease(_Holding[asyncio.Event]):
     async def set_preemptible(self, preemptible: bool) -> None:
         sent_at = time.monotonic()
         reply = await self._call("renew", self._renew_body(self.admitted, preemptible))
-        if not preemptible:
-            self.yield_requested.clear()
-        self._absorb(reply, sent_at)
+        if self._held:
+            self._keeper.cancel()
+            if not preemptible:
+                self.yield_requested.clear()
+            self._absorb(reply, sent_at)
+            self._keep_soon()
 
     def _begin(self, reply: Body) -> None:
         self._hold(reply)
-        delay_s = 0 if self._body.get("preemptible") else min(UNWATCHED_S, self._duration_s / RENEWALS_PER_LEASE)
+        self._keep_soon()
+
+    def _keep_soon(self) -> None:
+        delay_s = (
+            0 if self._body.get("preemptible") else min(UNWATCHED_S, self._duration_s / RENEWALS_PER_LEASE)
+        )
         self._keeper = asyncio.get_running_loop().call_later(delay_s, self._start_keeping)
 
     def _start_keeping(self) -> None:
@@ -270,11 +324,9 @@ class AsyncHeldLease(_Holding[asyncio.Event]):
     async def _keep(self, admitted: Admitted) -> None:
         while not self.lost.is_set():
             with contextlib.suppress(SlotwiseError, TimeoutError):
+                sent_at = time.monotonic()
                 async with asyncio.timeout(max(RETRY_S, self._time_left_s())):
-                    reply = await self._call("watch", self._watch_body(admitted))
-                    sent_at = time.monotonic()
-                    if reply["status"] == "active":
-                        reply = await self._call("renew", self._renew_body(admitted))
+                    reply = await self._call(*self._upkeep(admitted))
                 self._absorb(reply, sent_at)
                 continue
             await asyncio.sleep(min(RETRY_S, self._time_left_s()))

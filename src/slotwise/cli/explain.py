@@ -39,5 +39,7 @@ def command(admission: "Admission", request_id: str, as_json: bool) -> None:
             print_table(REQUEST_HEADINGS, map(request_row, explanation.holders))
     if explanation.ahead:
         click.echo(f"\nAhead of it ({len(explanation.ahead)} of {explanation.ahead_count:,}):")
-        print_table((*REQUEST_HEADINGS, "WHY"), [[*request_row(each), each.why] for each in explanation.ahead])
+        print_table(
+            (*REQUEST_HEADINGS, "WHY"), [[*request_row(each), each.why] for each in explanation.ahead]
+        )
     return None

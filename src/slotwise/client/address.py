@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from slotwise.errors import InvalidInput
 from slotwise.paths import default_data_dir
 
 DEFAULT_URL = "http://127.0.0.1:8470"
+_PLAIN = re.compile(r"[\w.~:/%\[\]-]+", re.ASCII)
 
 Folder = str | os.PathLike[str]
 
@@ -50,10 +52,14 @@ def locate(url: str | None, token: str | None, data_dir: Folder | None, ca_file:
 
 
 def _checked_url(url: str) -> str:
-    url = (url if "://" in url else f"http://{url}").strip().rstrip("/").removesuffix("/v1")
+    url = url.strip()
+    url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    if "@" in url:
+        raise InvalidInput("a server's address holds no user or password; pass a grant as the token")
     try:
         parts = urlsplit(url)
-        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable():
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and _PLAIN.fullmatch(url):
+            parts.hostname.encode("idna")
             return url
     except ValueError:
         pass

@@ -12,6 +12,8 @@ from slotwise.client.batching import BATCHABLE, AsyncBatcher, Batcher
 from slotwise.client.transport import CONNECT_TIMEOUT_S, AsyncTransport, Transport, segment
 from slotwise.errors import SlotwiseError
 
+WITHDRAW_AGAIN_S = 0.05
+
 
 class Route(NamedTuple):
     method: str
@@ -24,7 +26,9 @@ def route_of(op: str, body: Body) -> Route:
     match op:
         case "get":
             query = {"wait_ms": body["wait_ms"], "owner_id": body["owner_id"]}
-            return Route("GET", f"/v1/admission/requests/{segment(body['inference_request_id'])}", None, query)
+            return Route(
+                "GET", f"/v1/admission/requests/{segment(body['inference_request_id'])}", None, query
+            )
         case "explain":
             return Route("GET", f"/v1/admission/requests/{segment(body['inference_request_id'])}/explain")
         case "status":
@@ -102,21 +106,44 @@ class AsyncClient(AsyncAdmission):
         self._bodies = Bodies(remote=True, **options)
         self.transport = AsyncTransport(url, token=token, data_dir=data_dir, ca_file=ca_file)
         self._batcher = AsyncBatcher(self.transport)
+        self._withdrawals: set[asyncio.Task[None]] = set()
 
     async def _call(self, op: str, body: Body) -> Body:
         if _shares_a_request(op, body):
             return await self._batcher.call(op, body)
-        if op == "acquire":
-            self._bodies.named(body)
+        if op != "acquire":
+            return await self._request(op, body)
+        acquiring = asyncio.create_task(self._request(op, self._bodies.named(body)))
         try:
-            reply: Body = await self.transport.request(*route_of(op, body))
+            return await asyncio.shield(acquiring)
         except asyncio.CancelledError:
-            if op == "acquire":
-                self._batcher.call("cancel", self._bodies.withdrawal(body)).cancel()
+            withdrawal = asyncio.create_task(self._withdraw(acquiring, self._bodies.withdrawal(body)))
+            self._withdrawals.add(withdrawal)
+            withdrawal.add_done_callback(self._withdrawals.discard)
             raise
+
+    async def _request(self, op: str, body: Body) -> Body:
+        reply: Body = await self.transport.request(*route_of(op, body))
         return reply
 
+    async def _withdraw(self, acquiring: asyncio.Task[Body], about: Body) -> None:
+        """A cancel may overtake its request, which hanging up would not undo if it was admitted at once."""
+        try:
+            with contextlib.suppress(SlotwiseError, TimeoutError):
+                async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                    while True:
+                        has_arrived = acquiring.done()
+                        if (await self._batcher.call("cancel", about))[
+                            "status"
+                        ] != "not_found" or has_arrived:
+                            break
+                        await asyncio.wait([acquiring], timeout=WITHDRAW_AGAIN_S)
+        finally:
+            acquiring.cancel()
+            await asyncio.gather(acquiring, return_exceptions=True)
+
     async def close(self) -> None:
+        await asyncio.gather(*self._withdrawals)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._batcher.drain(), CONNECT_TIMEOUT_S)
         await self.transport.close()

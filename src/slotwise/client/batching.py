@@ -28,7 +28,9 @@ def _command(op: str, body: dict[str, Any]) -> bytes:
 
 def _take(queue: deque[tuple[bytes, F]]) -> tuple[bytes, list[F]]:
     """As many commands as one batch may hold, as its body, and the futures of their replies."""
-    commands, futures, size_bytes = [], [], 0
+    commands: list[bytes] = []
+    futures: list[F] = []
+    size_bytes = 0
     while queue and len(futures) < limits.BATCH_COMMANDS and size_bytes < limits.BATCH_BYTES // 2:
         command, future = queue.popleft()
         commands.append(command)
@@ -54,22 +56,36 @@ def _interrupted() -> errors.SlotwiseError:
 
 
 class Batcher:
+    """Whichever caller finds no request on its way sends the next one, for all who wait."""
+
+    _sender: Future[Reply] | None
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._queue: deque[tuple[bytes, Future[Reply]]] = deque()
-        self._turn, self._pid = threading.Lock(), os.getpid()
+        self._answered, self._sender, self._pid = threading.Condition(), None, os.getpid()
 
     def call(self, op: str, body: dict[str, Any]) -> Reply:
         if self._pid != os.getpid():
             self._start_afresh()
         future: Future[Reply] = Future()
-        self._queue.append((_command(op, body), future))
-        with self._turn:
+        entry = _command(op, body), future
+        try:
+            with self._answered:
+                self._queue.append(entry)
+                self._answered.wait_for(lambda: future.done() or self._sender is None)
+                if not future.done():
+                    self._sender = future
             while not future.done():
                 self._send(*_take(self._queue))
+        finally:
+            if self._sender is future:
+                with self._answered:
+                    self._sender = None
+                    self._answered.notify_all()
         return future.result()
 
     def _send(self, batch: bytes, futures: list[Future[Reply]]) -> None:

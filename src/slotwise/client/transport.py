@@ -1,7 +1,8 @@
-"""JSON over HTTP to one server, for threads and for asyncio. A refusal is raised as the server's own error."""
+"""JSON over HTTP to one server, for threads and for asyncio. A refusal is raised as the server's error."""
 
 from __future__ import annotations
 
+import asyncio
 import http.client
 import os
 import select
@@ -27,8 +28,15 @@ Headers = Mapping[str, str] | None
 def segment(name: str) -> str:
     """`name` as one segment of a path, whatever it holds."""
     if not isinstance(name, str) or not name:
-        raise errors.InvalidInput(f"an id must be a string that is not empty, not {name!r}", code="invalid_field")
-    return quote(name, safe="", errors="replace") if name.strip(".") else "%2E" * len(name)
+        raise errors.InvalidInput(
+            f"an id must be a string that is not empty, not {name!r}", code="invalid_field"
+        )
+    try:
+        return quote(name, safe="") if name.strip(".") else "%2E" * len(name)
+    except UnicodeError:
+        raise errors.InvalidInput(
+            f"an id must be valid Unicode, not {name!r}", code="invalid_field"
+        ) from None
 
 
 def encode(value: object) -> bytes:
@@ -56,10 +64,11 @@ class _Endpoint:
 
     def _target(self, path: str, params: Query) -> str:
         given = {name: value for name, value in (params or {}).items() if value is not None}
-        return f"{path}?{urlencode(given)}" if given else path
+        return f"{path}?{urlencode(given, errors='backslashreplace')}" if given else path
 
-    def _has_newer_token(self, status: int) -> bool:
-        if status != 401 or (token := self._address.reread_token()) == self.token:
+    def _has_newer_token(self, status: int, refused: str | None) -> bool:
+        """Several calls may be refused with the old token, and each of them is to try again."""
+        if status != 401 or (token := self._address.reread_token()) in (refused, None):
             return False
         self.token = token
         return True
@@ -100,9 +109,9 @@ class Transport(_Endpoint):
         timeout_s: float | None = None,
     ) -> Any:
         body = None if json is None else encode(json)
-        target = urlsplit(self.url).path + self._target(path, params)
+        target, token = urlsplit(self.url).path + self._target(path, params), self.token
         status, reply = self._exchange(method, target, body, self._headers(headers), timeout_s)
-        if self._has_newer_token(status):
+        if self._has_newer_token(status, token):
             status, reply = self._exchange(method, target, body, self._headers(headers), timeout_s)
         return self._parse(status, reply)
 
@@ -155,7 +164,10 @@ class Transport(_Endpoint):
 
 
 class AsyncTransport(_Endpoint):
+    """For one event loop at a time."""
+
     _session: aiohttp.ClientSession | None = None
+    _loop: asyncio.AbstractEventLoop | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -168,7 +180,8 @@ class AsyncTransport(_Endpoint):
         """For streams and WebSockets: it sends the grant, and has no limit on connections or on waiting."""
         import aiohttp
 
-        if self._session is None:
+        if self._session is None or self._loop is not asyncio.get_running_loop():
+            self._loop = asyncio.get_running_loop()
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, ssl=self._address.tls or True),
                 timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_S),
@@ -179,21 +192,38 @@ class AsyncTransport(_Endpoint):
     async def request(
         self, method: str, path: str, json: object = None, params: Query = None, headers: Headers = None
     ) -> Any:
-        body = None if json is None else encode(json)
+        body, token = None if json is None else encode(json), self.token
         status, reply = await self._exchange(method, self._target(path, params), body, headers)
-        if self._has_newer_token(status):
+        if self._has_newer_token(status, token):
             self.session.headers.update(self._headers())
             status, reply = await self._exchange(method, self._target(path, params), body, headers)
         return self._parse(status, reply)
 
-    async def _exchange(self, method: str, target: str, body: bytes | None, headers: Headers) -> tuple[int, bytes]:
+    async def _exchange(
+        self, method: str, target: str, body: bytes | None, headers: Headers
+    ) -> tuple[int, bytes]:
         import aiohttp
         from yarl import URL
 
         url = URL(self.url + target, encoded=True)
         try:
-            async with self.session.request(method, url, data=body, headers=headers, allow_redirects=False) as reply:
+            async with self.session.request(
+                method, url, data=body, headers=headers, allow_redirects=False
+            ) as reply:
                 return reply.status, await reply.read()
+        except (aiohttp.ClientError, OSError) as cause:
+            raise self._unreachable(cause) from cause
+
+    async def websocket(self, path: str, params: Query = None) -> aiohttp.ClientWebSocketResponse[bool]:
+        import aiohttp
+        from yarl import URL
+
+        try:
+            return await self.session.ws_connect(URL(self.url + self._target(path, params), encoded=True))
+        except aiohttp.WSServerHandshakeError as cause:
+            # aiohttp drops the body of a refused handshake, so the reason is asked for again.
+            await self.request("GET", path, params=params)
+            raise self._unreachable(cause) from cause
         except (aiohttp.ClientError, OSError) as cause:
             raise self._unreachable(cause) from cause
 
