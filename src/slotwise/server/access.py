@@ -14,7 +14,14 @@ GRANT: Final = web.RequestKey("grant", Grant)
 
 # `{}` is any placeholder, whatever its name or pattern. HEAD needs what GET needs.
 _ROUTES_BY_NEED: Final = {
-    gate.PUBLIC: ["GET /health"],
+    gate.PUBLIC: [
+        "GET /",
+        "GET /dashboard/{}",
+        "GET /health",
+        "GET /ready",
+        "GET /openapi.json",
+        "POST /v1/workers/join",  # It checks the join secret itself.
+    ],
     gate.ADMISSION: [
         "POST /v1/admission/enqueue",
         "POST /v1/admission/acquire",
@@ -33,6 +40,8 @@ _ROUTES_BY_NEED: Final = {
         "GET /v1/resources",
         "GET /v1/resources/{}",
         "GET /v1/status",
+        "GET /v1/timeline",
+        "GET /metrics",
     ],
     gate.INFERENCE: [
         "GET /v1/models",
@@ -52,7 +61,6 @@ _ROUTES_BY_NEED: Final = {
         "GET /api/tags",
         "GET /api/ps",
         "GET /api/version",
-        "GET /",
     ],
     gate.LOCAL_OR_OPERATOR: ["POST /api/pull"],
     gate.OPERATOR: [
@@ -89,6 +97,27 @@ _ROUTES_BY_NEED: Final = {
         "POST /v1/jobs/{}/ops/{}/stop",
         "POST /v1/jobs/{}/ops/{}/restart",
     ],
+    gate.WORKER_REGISTER: ["POST /v1/workers/register"],
+    gate.WORKER_HEARTBEAT: [
+        "POST /v1/workers/{}/heartbeat",
+        "POST /v1/workers/{}/reconcile",
+        "GET /v1/workers/{}/link",
+    ],
+    gate.WORKER_READ: [
+        "GET /v1/workers",
+        "GET /v1/worker-pools",
+        "GET /v1/worker-pools/{}",
+        "GET /v1/mesh/status",
+        "GET /v1/workloads/{}/eligible-workers",
+    ],
+    gate.WORKER_READ_OR_SELF: ["GET /v1/workers/{}"],
+    gate.WORKER_MANAGE: [
+        "DELETE /v1/workers/{}",
+        "POST /v1/worker-pools",
+        "PUT /v1/worker-pools/{}",
+        "DELETE /v1/worker-pools/{}",
+    ],
+    gate.WORKER_MANAGE_OR_SELF: ["POST /v1/workers/{}/drain", "POST /v1/workers/{}/recover"],
     gate.ADMIN: ["GET /v1/grants"],
     # Anyone may delegate what they hold, and take it back.
     gate.ANY_GRANT: ["POST /v1/grants", "POST /v1/grants/{}/revoke"],

@@ -25,6 +25,8 @@ class Need:
     """The call acts on the server itself, so a tenant's administrator is not enough."""
     unscoped: bool = False
     """The call can affect any resource, so a grant for only some of them is not enough."""
+    in_body: bool = False
+    """The grant may come in the body instead, so with none in the headers the handler asks the gate again."""
 
 
 PUBLIC: Final = Need()
@@ -34,6 +36,12 @@ INFERENCE: Final = Need(("inference",), open_locally=True)
 RESERVE: Final = Need(("admission",), unscoped=True)
 JOB_READ: Final = Need(("job:read", "job:run", "job:run:process"))
 JOB_RUN: Final = Need(("job:run", "job:run:process"))
+WORKER_REGISTER: Final = Need(("worker:register",), in_body=True)
+WORKER_HEARTBEAT: Final = Need(("worker:heartbeat",))
+WORKER_READ: Final = Need(("worker:read", "worker:manage"))
+WORKER_READ_OR_SELF: Final = Need(("worker:read", "worker:manage", "worker:heartbeat"))
+WORKER_MANAGE: Final = Need(("worker:manage",))
+WORKER_MANAGE_OR_SELF: Final = Need(("worker:manage", "worker:heartbeat"))
 ADMIN: Final = Need(("admin",))
 OPERATOR: Final = Need(("admin",), operator=True, unscoped=True)
 LOCAL_OR_OPERATOR: Final = Need(("admin",), open_locally=True, operator=True, unscoped=True)
@@ -76,7 +84,7 @@ class Gate:
             return None
         token = None if authorization is None and api_key is None else _token_in(authorization, api_key)
         if token is None:
-            if need.open_locally and not self.requires_grant:
+            if need.in_body or (need.open_locally and not self.requires_grant):
                 return None
             raise Unauthenticated(
                 "this call needs a grant, sent as `Authorization: Bearer` or `X-Api-Key`; "

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from slotwise.config import Config
     from slotwise.gateway import Gateway
     from slotwise.jobs.service import JobService
+    from slotwise.mesh import Registry
     from slotwise.runners import ModelPool
     from slotwise.server.gate import Gate
     from slotwise.telemetry import Telemetry
@@ -39,6 +40,7 @@ class Parts:
     # Only the leader has these. The frame sets the first, and each route module's `lifespan` its own.
     telemetry: Telemetry = field(init=False)
     models: ModelPool = field(init=False)
+    mesh: Registry = field(init=False)
     gateway: Gateway = field(init=False)
     jobs: JobService = field(init=False)
 
