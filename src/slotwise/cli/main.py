@@ -14,11 +14,16 @@ COMMANDS = {
     "pull": "Download a model from Hugging Face.",
     "chat": "Talk to a model.",
     "status": "Show the resources and their queues.",
+    "top": "Watch the slots, queues, runners and workers.",
     "explain": "Say why a request is where it is in its queue.",
     "hold": "Run a command while holding a slot or GPU memory.",
     "runner": "List, load and stop the processes that run models.",
     "job": "Validate, run and follow jobs.",
     "grant": "Issue, list and revoke grants.",
+    "worker": "Join this machine to a server, and list or drain workers.",
+    "pool": "Create and show pools of workers.",
+    "doctor": "Check this machine and say how to fix what is wrong.",
+    "completion": "Print a completion script for bash, zsh or fish.",
 }
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import importlib.util
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -24,8 +25,9 @@ from slotwise.server.parts import Parts
 from slotwise.server.sockets import Sockets, bind_ahead, bind_all
 from slotwise.telemetry import Telemetry
 
-EVERY_WORKER: Final = ("health", "admission", "grants")
-LEADER_ONLY: Final = ("runners", "explain", "gateway", "jobs")
+EVERY_WORKER: Final = ("health", "admission", "grants", "dashboard")
+# Closed in reverse: the mesh outlasts the gateway and the jobs, whose work may be on other machines.
+LEADER_ONLY: Final = ("runners", "mesh", "link", "explain", "gateway", "jobs", "metrics", "openapi")
 FIXED_AT_START: Final = (
     "host",
     "port",
@@ -44,7 +46,8 @@ logger = logging.getLogger(__name__)
 
 def route_modules(names: Sequence[str]) -> list[ModuleType]:
     """Imported only when a server starts, so that a mistake in the configuration is reported quickly."""
-    return [importlib.import_module(f"slotwise.server.routes.{name}") for name in names]
+    paths = [f"slotwise.server.routes.{name}" for name in names]
+    return [importlib.import_module(path) for path in paths if importlib.util.find_spec(path)]
 
 
 def reloadable(old: Config, new: Config) -> Config:
