@@ -1,6 +1,7 @@
 """Jobs on a real server: a noisy op against `cat`, many tiny ops against `make`, and the cost of planning."""
 
 import contextlib
+import gc
 import json
 import os
 import socket
@@ -182,6 +183,7 @@ def _planning(count: int, rounds: int) -> Row:
         return json.dumps({"ops": [op | {"results": {"n": "[0-9]+"}} for op in ops]}).encode()
 
     def plan_ms(data: bytes) -> float:
+        gc.collect()  # Or one run would pay for the garbage of the one before.
         started = time.process_time()
         assert validate(parse(data)).plan.unblocks["op0"]
         return (time.process_time() - started) * 1000

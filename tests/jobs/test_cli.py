@@ -86,6 +86,25 @@ def test_run_embeds_a_server_whose_jobs_can_be_read_later(write, tmp_path):
     assert invoke("logs", done.stderr.partition(":")[0], *data).stdout == "a | keyed\n"
 
 
+def test_no_job_is_left_with_another_commands_embedded_server(write, tmp_path):
+    data = ("--data-dir", tmp_path / "data")
+    with subprocess.Popen(
+        [*SLOTWISE, "job", "run", write(op("a", FOREVER)), *data], env=environment()
+    ) as first:
+        try:
+            eventually((tmp_path / "data/embedded.pid").exists)
+            job_id = eventually(lambda: json.loads(invoke("list", "--json", *data).stdout)["jobs"])[0][
+                "job_id"
+            ]
+            assert "start `slotwise serve`" in invoke("submit", write(op("b")), *data).stderr
+            second = invoke("run", write(op("b")), *data)
+            assert second.exit_code == 0 and "temporary" in second.stderr
+            invoke("stop", job_id, *data)
+            assert first.wait(30) == 0
+        finally:
+            first.kill()
+
+
 def test_a_terminal_gets_a_live_view_and_ctrl_c_stops_the_job(job_server, write):
     path = write(op("first", "echo hello"), op("[bold]slow", FOREVER, depends_on="first"))
     ours, theirs = pty.openpty()

@@ -3,6 +3,7 @@ import subprocess
 from contextlib import suppress
 
 import pytest
+import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -273,6 +274,17 @@ def test_each_line_adds_its_first_match_and_then_its_groups():
         matcher.feed("stderr", bytes([byte]))
     matcher.finish()
     assert results == {"pair": ["a=1", "a", "1", "", "c=3!", "c", "3", "!"], "after": ["é"], "never": []}
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["(?<=ab: ).*", "^ab", "ab?c", "ab*", "ab{0}c", "ab|c", "(?<=ab)?c", "(?i)AB", "(?<=a|c).", "ab(?#x)?"],
+)
+def test_skipping_lines_by_their_text_loses_no_match(pattern):
+    lines = ["ab: 1", "ac", "a", "c", "abc", "xab"]
+    matcher = Matcher({"r": ResultRule(regex=pattern)}, results := {})
+    matcher.feed("stdout", "\n".join(lines).encode() + b"\n")
+    assert results["r"] == [match[0] for line in lines if (match := regex.search(pattern, line))]
 
 
 def test_results_are_bounded():

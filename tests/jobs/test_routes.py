@@ -1,4 +1,5 @@
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -101,6 +102,30 @@ def test_ops_groups_and_jobs_are_stopped_and_restarted(server):
     remote.post("/ops/a/restart")
     remote.until("a", "running")
     assert server.request("DELETE", remote.path).json["stop_reason"] == "stopped"
+
+
+def test_controls_that_race_leave_a_job_that_ends_and_no_process(server, tmp_path):
+    ops = (
+        op("a", FOREVER, work_dir=str(tmp_path)),
+        op("b", "exit 1", retries=1),
+        op("c", depends_on="b", group="z"),
+    )
+    remote = Remote(server, job(*ops))
+    paths = ["/stop", "/groups/main/stop", "/groups/main/restart"]
+    paths += [f"/ops/{name}/{verb}" for name in "abc" for verb in ("stop", "restart", "restart")]
+    with ThreadPoolExecutor(6) as pool:
+        replies = list(pool.map(remote.post, random.Random(0).choices(paths, k=150)))
+    assert {reply.status for reply in replies} <= {200, 409}
+    assert remote.post("/stop").json["status"] in ("success", "failed")
+    assert not [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(tmp_path)]
+    lines = server.request("GET", f"{remote.path}/events").body.splitlines()
+    numbers = [int(line[3:]) for line in lines if line.startswith(b"id:")]
+    assert numbers == list(range(1, remote.get()["last_event"] + 1))
+
+    calls = [("POST", f"{remote.path}/ops/b/restart"), ("DELETE", remote.path)] * 10
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(lambda call: server.request(*call).status, calls)) == {200, 404}
+    assert server.request("GET", remote.path).status == 404
 
 
 def test_the_list_is_paged_newest_first(server):

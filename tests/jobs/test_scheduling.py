@@ -102,11 +102,12 @@ def test_stopping_a_chat_frees_its_slot(server):
 
 def test_ops_with_a_lease_take_turns(server):
     alone = "mkdir turn && sleep 0.02 && rmdir turn"
-    view = Remote(
-        server, job(*(op(f"op{n}", alone, lease="gpu0") for n in range(4)), op("x", lease="absent"))
-    ).ended()
-    assert list(statuses(view).values()) == ["success"] * 4 + ["failed"], view
-    assert "absent" in by_id(view)["x"]["error"]
+    view = Remote(server, job(*(op(f"op{n}", alone, lease="gpu0") for n in range(4)))).ended()
+    assert list(statuses(view).values()) == ["success"] * 4
+
+
+def test_a_lease_on_an_unknown_resource_fails_its_op(server):
+    assert "no resource 'absent'" in by_id(Remote(server, job(op("a", lease="absent"))).ended())["a"]["error"]
 
 
 def test_an_op_that_loses_its_lease_fails_and_one_stopped_in_the_queue_leaves_it(server):

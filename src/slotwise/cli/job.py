@@ -114,9 +114,9 @@ async def run(target: Target, file: str, config: Path | None, models: tuple[str,
             interrupted.set()
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # A second one does not wait for the grace period.
 
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # As under `nohup`.
-                loop.add_signal_handler(number, interrupt)
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        for number in (signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])):
+            loop.add_signal_handler(number, interrupt)
         job = await _submit(transport, file, checked)
 
         async def stop_when_interrupted() -> None:
@@ -146,7 +146,7 @@ async def run(target: Target, file: str, config: Path | None, models: tuple[str,
 async def submit(target: Target, file: str, idempotency_key: str | None, as_json: bool) -> None:
     """Start a job on the running server, and print its id."""
     checked = _load(file)
-    async with connect(target) as transport:
+    async with connect(target, lasting=True) as transport:
         job = await _submit(transport, file, checked, idempotency_key)
     print_json(job) if as_json else click.echo(job["job_id"])
 

@@ -3,9 +3,9 @@
 import os
 import tempfile
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import click
 import orjson
@@ -32,10 +32,14 @@ async def connect(
     target: Target,
     *,
     embed: Purpose | None = None,
+    lasting: bool = False,
     config_file: Path | None = None,
     models: Sequence[str] = (),
 ) -> AsyncIterator["AsyncTransport"]:
-    """A server that was named by `--url` or `--token` is never replaced with an embedded one."""
+    """A server that was named by `--url` or `--token` is never replaced with an embedded one.
+
+    With `lasting`, the server has to outlive this command.
+    """
     from slotwise.client.transport import AsyncTransport
 
     config = _configure(target, config_file, models) if config_file else None
@@ -43,8 +47,11 @@ async def connect(
     may_embed = not (target.url or target.token) and (
         embed == "run" or (embed and (data_dir / "jobs").is_dir())
     )
+    unfit = (lasting or embed == "run") and not target.url and _is_embedded(data_dir)
+    if unfit and not may_embed:
+        raise Unavailable("the only server is one inside `slotwise job run`; start `slotwise serve`")
     async with AsyncExitStack() as stack:
-        if may_embed and not await _is_served(data_dir, to_the_end=embed == "run"):
+        if may_embed and (unfit or not await _is_served(data_dir)):
             url, data_dir = await _embed(stack, config or _configure(target, None, models), embed)
             target = Target(url, None, data_dir)
         elif models:
@@ -54,20 +61,30 @@ async def connect(
         )
 
 
-async def _is_served(data_dir: Path, to_the_end: bool) -> bool:
-    """Another command's embedded server ends with that command, so no job may rely on it."""
+async def _is_served(data_dir: Path) -> bool:
     from slotwise.client.transport import AsyncTransport
 
     try:
-        address = orjson.loads((data_dir / "server.json").read_bytes())
-        with suppress(FileNotFoundError):
-            if to_the_end and (data_dir / _EMBEDDED_MARK).read_text() == str(address["pid"]):
-                return False
-        async with AsyncTransport(address["url"], data_dir=data_dir) as transport:
+        async with AsyncTransport(_address(data_dir)["url"], data_dir=data_dir) as transport:
             await transport.request("GET", "/health")
-    except (OSError, ValueError, KeyError, Unavailable):
+    except (KeyError, Unavailable):
         return False
     return True
+
+
+def _is_embedded(data_dir: Path) -> bool:
+    """Another command's server ends with that command, so no new job may rely on it."""
+    try:
+        return (data_dir / _EMBEDDED_MARK).read_text() == str(_address(data_dir).get("pid"))
+    except OSError:
+        return False
+
+
+def _address(data_dir: Path) -> dict[str, Any]:
+    try:
+        return dict(orjson.loads((data_dir / "server.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def _configure(target: Target, file: Path | None, models: Sequence[str]) -> "Config":

@@ -20,8 +20,8 @@ from slotwise.jobs.source import TOO_DEEP, Unquoted
 from slotwise.limits import NESTING
 
 INVALID: Final[Any] = object()
-SUGGESTIONS: Final = 200
-"""Looking for the nearest name is slow, so only this many problems get one."""
+COMPARED_NAMES: Final = 20_000
+"""Looking for the nearest name is slow, so it is given up after about this many comparisons."""
 
 _MISFIT: Final[Any] = object()
 _BOOLEANS = {
@@ -82,7 +82,7 @@ class Reader:
         return INVALID
 
     def suggest(self, name: str, known: Any) -> str:
-        near = nearest(name, known) if len(self.problems) * len(known) < SUGGESTIONS * 100 else None
+        near = nearest(name, known) if len(self.problems) * len(known) < COMPARED_NAMES else None
         return f"; did you mean {show(near)}?" if near else ""
 
     def read(self, shape: kinds.Type, value: Any, path: Path) -> Any:

@@ -27,6 +27,8 @@ MATCH_CPU_PER_LINE_S: Final = 10e-6
 _PATTERN_TOKEN = re.compile(
     r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|\{([0-9]{1,12})[0-9]*(?:,[0-9]*)?\}|.", re.DOTALL
 )
+_LEADING_TEXT = re.compile(r"\^?(?:\(\?<=\^?([\w :=,/-]+)\)|([\w :=,/-]+))(?![?*{])")
+_ALTERNATIVE_OR_FLAG = re.compile(r"\||\(\?[-a-zA-Z#]|\(\*")
 
 
 @lru_cache(maxsize=1024)
@@ -54,12 +56,24 @@ def _unrolled_size(pattern: str) -> int:
     return sum(sizes)
 
 
+def required_text(pattern: str) -> str:
+    """Text that every matching line has, if the pattern starts with some. It is cheap to look for."""
+    leading = None if _ALTERNATIVE_OR_FLAG.search(pattern) else _LEADING_TEXT.match(pattern)
+    return (leading[1] or leading[2]) if leading else ""
+
+
 class Matcher:
     """Adds to `results` in place. After `feed` or `finish` has raised `InvalidInput`, it ignores the rest."""
 
     def __init__(self, rules: Mapping[str, ResultRule], results: dict[str, list[str]]) -> None:
         self._rules = [
-            (name, compile_pattern(rule.regex), rule.streams, results.setdefault(name, []))
+            (
+                name,
+                compile_pattern(rule.regex),
+                required_text(rule.regex),
+                rule.streams,
+                results.setdefault(name, []),
+            )
             for name, rule in rules.items()
         ]
         self._unfinished = {stream: bytearray() for rule in rules.values() for stream in rule.streams}
@@ -81,13 +95,15 @@ class Matcher:
             self.feed(stream, b"\n")
 
     def _match(self, stream: str, lines: list[str]) -> None:
-        deadline = time.thread_time() + MATCH_CPU_S + MATCH_CPU_PER_LINE_S * len(lines) * len(self._rules)
-        for name, pattern, streams, values in self._rules:
+        budget_s = MATCH_CPU_S + MATCH_CPU_PER_LINE_S * len(lines) * len(self._rules)
+        # CPU time is fair on a busy machine, but costs a system call: the cheap clock says when to ask.
+        look_at, deadline = time.monotonic() + budget_s, time.thread_time() + budget_s
+        for name, pattern, required, streams, values in self._rules:
             if stream not in streams:
                 continue
             try:
-                for line in lines:
-                    if time.thread_time() > deadline:
+                for line in (line for line in lines if required in line):
+                    if time.monotonic() > look_at and time.thread_time() > deadline:
                         raise TimeoutError
                     if match := pattern.search(line.removesuffix("\r"), timeout=MATCH_CPU_S):
                         found = (match[0], *match.groups(""))

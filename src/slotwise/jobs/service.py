@@ -29,7 +29,7 @@ class JobService:
         self.facilities = facilities
         self._store = facilities.store
         self._drivers: dict[str, Driver] = {}
-        self._deleting: set[str] = set()
+        self._deleting: dict[str, asyncio.Task[None]] = {}
         self._sweeper: asyncio.Task[None] | None = None
         self._suspending: asyncio.Future[Any] | None = None
 
@@ -54,6 +54,7 @@ class JobService:
             self._sweeper.cancel()
             await asyncio.wait([self._sweeper])
         await self.suspend()
+        await asyncio.gather(*self._deleting.values(), return_exceptions=True)
         await self.facilities.providers.close()
         await self._store.close()
 
@@ -126,7 +127,7 @@ class JobService:
         """Stops the job if it runs, and removes it with its logs, its stats and its scratch folder."""
         while not (driver := self.find(job_id)).ended.is_set():
             await self.take(job_id).stop()
-        await asyncio.shield(self._remove(driver.record))
+        await self._remove(driver.record)
         return driver
 
     async def _admit(self, record: JobRecord, plan: Plan, definition: bytes) -> Driver:
@@ -140,25 +141,29 @@ class JobService:
         self._drivers[driver.job_id] = driver
         driver.on_ended = lambda: self._drivers.pop(driver.job_id, None)
 
-    async def _remove(self, record: JobRecord) -> None:
-        self._deleting.add(record.job_id)
-        try:
-            # The record goes last, so that what a crash interrupts is found and removed again.
-            self.facilities.telemetry.delete(record.job_id)
-            await self.facilities.telemetry.flush()
-            await asyncio.to_thread(
-                shutil.rmtree, self.facilities.scratch_dir(record.job_id), ignore_errors=True
-            )
-            await asyncio.to_thread(self._store.delete, record)
-        finally:
-            self._deleting.discard(record.job_id)
+    def _remove(self, record: JobRecord) -> "asyncio.Future[None]":
+        """From this call on the job cannot be found, and so not restarted. Cancellation does not stop it."""
+        self._deleting[record.job_id] = erasing = asyncio.create_task(self._erase(record))
+        erasing.add_done_callback(lambda _: self._deleting.pop(record.job_id))
+        return asyncio.shield(erasing)
+
+    async def _erase(self, record: JobRecord) -> None:
+        # The record goes last, so that what a crash interrupts is found and removed again.
+        self.facilities.telemetry.delete(record.job_id)
+        await self.facilities.telemetry.flush()
+        await asyncio.to_thread(shutil.rmtree, self.facilities.scratch_dir(record.job_id), ignore_errors=True)
+        await asyncio.to_thread(self._store.delete, record)
 
     async def _sweep(self) -> None:
         while True:
             try:
                 for found in await asyncio.to_thread(self._store.records, self._is_old):
                     record = self._store.record(found.job_id)  # It may have been restarted since.
-                    if record and self._is_old(record) and record.job_id not in self._drivers:
+                    if (
+                        record
+                        and self._is_old(record)
+                        and record.job_id not in (*self._drivers, *self._deleting)
+                    ):
                         await self._remove(record)
             except SlotwiseError as error:
                 logger.warning("Cannot remove old jobs: %s", error)
