@@ -1,4 +1,4 @@
-"""One HTTP reply that may be long in coming: its headers wait out a grace period, then pings keep it alive."""
+"""An HTTP reply that may be slow to come: its headers wait out a grace period, then pings keep it alive."""
 
 import asyncio
 from collections.abc import Mapping

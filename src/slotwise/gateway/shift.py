@@ -13,7 +13,7 @@ from slotwise.runners.demand import Demand
 
 BORROWED_CHECK_S: Final = 0.5
 
-# The gateway renews its own leases, so one lapses only if the ledger fails. That must not end a reply.
+# The gateway renews its own leases, so one lapses only if the ledger fails. A reply outlives that.
 _LAPSES: Final = ("unconfirmed", "expired")
 
 

@@ -1,0 +1,118 @@
+"""The parts that need no server: framing, stop strings, and relaying what odd servers send."""
+
+import contextlib
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slotwise.admission.types import Usage
+from slotwise.errors import RunnerError
+from slotwise.gateway import events
+from slotwise.gateway.dialects.openai import Chat
+from slotwise.gateway.relay import Relay
+from slotwise.gateway.stops import Stops
+from slotwise.runners.client import Features, RunnerClient, RunnerReply
+from tests.gateway.rig import asking, content, sse
+
+seeded = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+USAGE = {"prompt_tokens": 3, "completion_tokens": 2}
+
+
+def cut(whole, points):
+    edges = [0, *sorted(point % (len(whole) + 1) for point in points), len(whole)]
+    return [whole[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+
+
+def saying(text, finish_reason=None):
+    return {"choices": [{"index": 0, "delta": {"content": text}, "finish_reason": finish_reason}]}
+
+
+@seeded
+@given(
+    st.lists(st.text(max_size=5), max_size=5),
+    st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    st.lists(st.integers(0, 999)),
+)
+def test_events_survive_any_cuts_and_line_ends(texts, line_end, points):
+    sent = [{"text": text} for text in texts]
+    stream = b"".join(b": ping\n\n" + events.encode(chunk) for chunk in sent).replace(b"\n", line_end)
+    framer = events.Framer()
+    runs = [framer.feed(data) for data in cut(stream, points)]
+    assert all(run.endswith(b"\n\n") for run in runs if run)
+    assert [chunk for run in runs for chunk in events.chunks(run)] == sent
+
+
+@seeded
+@given(
+    st.text("ab", max_size=12),
+    st.text("ab", min_size=1, max_size=4),
+    st.lists(st.integers(0, 99), max_size=8),
+)
+def test_nothing_of_a_stop_string_is_passed_on(whole, stop, points):
+    stops, passed = Stops(stop), ""
+    for piece in cut(whole, points):
+        if stops.matched is None:
+            passed += stops.feed(piece)
+    assert passed + stops.flush() == whole.partition(stop)[0]
+    assert (stops.matched == stop) == (stop in whole)
+
+
+class Canned(RunnerClient, RunnerReply):
+    features, status = Features(), 200
+
+    def __init__(self, pieces, content_type="text/event-stream"):
+        self.pieces, self.content_type = pieces, content_type
+
+    def post(self, path, body):
+        return contextlib.nullcontext(self)
+
+    async def chunks(self):
+        for piece in self.pieces:
+            yield piece
+
+    async def close(self):
+        pass
+
+
+async def relayed(pieces):
+    written = []
+
+    async def write(run):
+        written.append(run)
+
+    relay = Relay(Chat(asking("m")), write)
+    await relay.attempt(Canned(pieces), None)
+    return b"".join(written) + relay.last_events, relay.usage()
+
+
+@pytest.mark.parametrize("size", [1, 7, 10_000])
+async def test_bytes_pass_unchanged_even_if_the_text_imitates_a_signal(size):
+    said = sse(*map(saying, ["error", "prompt_tokens", "data: [DONE]\n\n", "é"]), saying("", "stop"))
+    stream = said + sse({"choices": [], "usage": USAGE}) + events.DONE
+    assert await relayed([stream[at : at + size] for at in range(0, len(stream), size)]) == (
+        said,
+        Usage(3, 2),
+    )
+
+
+async def test_a_stream_may_omit_done_but_not_its_finish():
+    finished = sse(saying("a"), saying("", "stop"))
+    assert (await relayed([finished]))[0] == finished
+    with pytest.raises(RunnerError, match="broke off"):
+        await relayed([sse(saying("a"))])
+    with pytest.raises(RunnerError, match="broke off"):
+        await relayed([sse(saying("a")), b'data: {"choi'])
+
+
+async def test_the_error_event_of_older_builds_is_understood():
+    with pytest.raises(RunnerError, match="out of memory"):
+        await relayed([b'error: {"code":500,"message":"out of memory"}\n\n'])
+
+
+async def test_a_server_that_ignores_stream_still_answers():
+    whole = {"choices": [{"index": 0, "message": {"role": "assistant", "content": "hi"}}], "usage": USAGE}
+    relay = Relay(Chat(asking("m")), None)
+    await relay.attempt(Canned([json.dumps(whole).encode()], "application/json"), None)
+    assert (content(relay.result()), relay.usage()) == ("hi", Usage(3, 2))
