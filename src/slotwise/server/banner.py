@@ -1,16 +1,21 @@
 """What `serve` prints once it serves: where it is, and a call to try."""
 
 import shlex
+import socket
+import sys
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 import orjson
 
 from slotwise import __version__
-from slotwise.auth import admin_token
+from slotwise.auth import Subject, Terms, admin_token
+from slotwise.errors import StorageError
 from slotwise.server.parts import Parts
 from slotwise.server.sockets import Sockets
 
 NAMES_SHOWN = 8
+SIGN_IN_TTL_S = 3_600
 
 
 def banner(parts: Parts, sockets: Sockets) -> str:
@@ -30,6 +35,7 @@ def banner(parts: Parts, sockets: Sockets) -> str:
         }
         curl.append(f"-H 'Content-Type: application/json' -d {shlex.quote(orjson.dumps(chat).decode())}")
     facts = {
+        "Dashboard": _dashboard_link(parts, sockets),
         "Data": str(config.data_dir),
         "Models": _some([model.name for model in models]),
         "Resources": _some(list(config.resources)),
@@ -42,6 +48,27 @@ def banner(parts: Parts, sockets: Sockets) -> str:
     return "\n".join(
         [f"Slotwise {__version__} is serving on {sockets.listen_url}", *lines, "Try:", f"  {' '.join(curl)}"]
     )
+
+
+def _dashboard_link(parts: Parts, sockets: Sockets) -> str:
+    """A banner can end up in a log, so the grant in it is short-lived and never `admin.token`."""
+    url = _browsable(sockets.listen_url)
+    if not (sockets.loopback or sys.stdout.isatty()):
+        return url
+    terms = Terms(subject=Subject("human", "dashboard"), capabilities=("admin",), ttl_seconds=SIGN_IN_TTL_S)
+    try:
+        # A browser keeps the fragment to itself: no proxy or access log sees it.
+        return f"{url}#grant={parts.authority.issue(terms).token}"
+    except StorageError:
+        return url
+
+
+def _browsable(listen_url: str) -> str:
+    address = urlsplit(listen_url)
+    if address.hostname in ("0.0.0.0", "::"):
+        host = socket.gethostname() if address.scheme == "https" else "localhost"
+        return f"{address.scheme}://{host}:{address.port}/"
+    return f"{listen_url}/"
 
 
 def _some(names: Sequence[str]) -> str:
