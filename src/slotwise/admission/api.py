@@ -1,5 +1,6 @@
 """The admission calls, for threads. `Scheduler` and `Client` differ only in how a command travels."""
 
+import contextlib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ from slotwise.admission.types import (
     Urgency,
     Usage,
 )
+from slotwise.errors import SlotwiseError
 
 # An event cannot be waited for together with anything else, so its thread looks up this often to end itself.
 _SIGNAL_THREAD_LINGER_S = 0.5
@@ -69,7 +71,7 @@ class Admission(ABC):
         self._call("set_policy", policy_body(policy, replace))
 
     def enqueue(self, resource: str | Resource | None = None, **request: Unpack[RequestOptions]) -> Outcome:
-        """Never waits: `admitted`, `queued` or, for a known id, `terminal`. It stays queued across restarts."""
+        """Never waits: `admitted`, `queued` or, for a known id, `terminal`. It outlives restarts."""
         return convert(self._call("enqueue", self._bodies.request(resource, request)), Outcome)
 
     def acquire(
@@ -89,7 +91,7 @@ class Admission(ABC):
         signal: threading.Event | None = None,
         **request: Unpack[RequestOptions],
     ) -> HeldLease:
-        """A context manager that waits for a slot, renews it in the background and releases it on any exit."""
+        """A context manager: waits for a slot, renews it in the background and releases it on any exit."""
         body = self._bodies.self_renewed(resource, request)
         return HeldLease(self._bodies, body, self._call, lambda body: self._acquire(body, signal))
 
@@ -97,7 +99,11 @@ class Admission(ABC):
         if signal is None:
             return self._call("acquire", body)
         about = self._bodies.withdrawal(body)
-        aborted = {"status": "cancelled", "inference_request_id": body["inference_request_id"], "reason": "aborted"}
+        aborted = {
+            "status": "cancelled",
+            "inference_request_id": body["inference_request_id"],
+            "reason": "aborted",
+        }
         if signal.is_set():
             return aborted
         finished, deciding = threading.Event(), threading.Lock()
@@ -105,10 +111,10 @@ class Admission(ABC):
         def cancel_on_signal() -> None:
             while not finished.is_set():
                 if signal.wait(_SIGNAL_THREAD_LINGER_S):
-                    with deciding:
+                    with deciding, contextlib.suppress(SlotwiseError):
                         if not finished.is_set():
                             self._call("cancel", about)
-                    finished.wait(0.01)  # The request may not have arrived yet.
+                    finished.wait(0.01)  # The request may not have arrived, or the commit may have failed.
 
         threading.Thread(target=cancel_on_signal, name="slotwise-signal", daemon=True).start()
         try:
@@ -130,7 +136,9 @@ class Admission(ABC):
 
     def renew(self, admitted: Admitted, *, now: int | None = None) -> Outcome:
         """`renewed` or `not_found`. `now` judges and extends the lease as of a later time."""
-        return convert(self._call("renew", self._bodies.of_lease(admitted, now_ms=self._bodies.at(now))), Outcome)
+        return convert(
+            self._call("renew", self._bodies.of_lease(admitted, now_ms=self._bodies.at(now))), Outcome
+        )
 
     def release(
         self,
@@ -141,7 +149,9 @@ class Admission(ABC):
         error_message: str | None = None,
     ) -> Outcome:
         """`released` or `not_found`. The slot goes on in the same commit."""
-        return convert(self._call("release", self._bodies.release(admitted, state, usage, error_message)), Outcome)
+        return convert(
+            self._call("release", self._bodies.release(admitted, state, usage, error_message)), Outcome
+        )
 
     def requeue(self, admitted: Admitted) -> Outcome:
         """Gives up the slot and keeps the request's age: `queued`, `admitted` again, or `not_found`."""
@@ -158,9 +168,13 @@ class Admission(ABC):
 
     def check(self, resource_id: str, fencing_token: int) -> Outcome:
         """`active` or `stale`, for guarding something outside Slotwise."""
-        return convert(self._call("check", {"resource_id": resource_id, "fencing_token": fencing_token}), Outcome)
+        return convert(
+            self._call("check", {"resource_id": resource_id, "fencing_token": fencing_token}), Outcome
+        )
 
-    def verify_lease(self, resource_id: str, lease_id: str, *, owner_id: str | None = None) -> Admitted | None:
+    def verify_lease(
+        self, resource_id: str, lease_id: str, *, owner_id: str | None = None
+    ) -> Admitted | None:
         """The admission that this lease id belongs to, while it is active."""
         body = {"resource_id": resource_id, "lease_id": lease_id, "owner_id": owner_id}
         return convert(self._call("verify", body), Outcome).admitted

@@ -1,6 +1,7 @@
 """The admission calls, for asyncio. Each does what its namesake in `api` does."""
 
 import asyncio
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Self, Unpack
@@ -24,6 +25,7 @@ from slotwise.admission.types import (
     Urgency,
     Usage,
 )
+from slotwise.errors import SlotwiseError
 
 
 class AsyncAdmission(ABC):
@@ -46,7 +48,9 @@ class AsyncAdmission(ABC):
     def owner_id(self) -> str:
         return self._bodies.owner_id
 
-    async def register_resource(self, resource: str | Resource, **settings: Unpack[ResourceOptions]) -> Resource:
+    async def register_resource(
+        self, resource: str | Resource, **settings: Unpack[ResourceOptions]
+    ) -> Resource:
         return convert(await self._call("put_resource", self._bodies.resource(resource, settings)), Resource)
 
     async def delete_resource(self, resource_id: str) -> None:
@@ -61,7 +65,9 @@ class AsyncAdmission(ABC):
     async def set_policy(self, policy: Policy | Mapping[str, int], *, replace: bool = False) -> None:
         await self._call("set_policy", policy_body(policy, replace))
 
-    async def enqueue(self, resource: str | Resource | None = None, **request: Unpack[RequestOptions]) -> Outcome:
+    async def enqueue(
+        self, resource: str | Resource | None = None, **request: Unpack[RequestOptions]
+    ) -> Outcome:
         return convert(await self._call("enqueue", self._bodies.request(resource, request)), Outcome)
 
     async def acquire(
@@ -87,6 +93,9 @@ class AsyncAdmission(ABC):
         if signal is None:
             return await self._call("acquire", body)
         request_id = self._bodies.named(body)["inference_request_id"]
+        aborted = {"status": "cancelled", "inference_request_id": request_id, "reason": "aborted"}
+        if signal.is_set():
+            return aborted
         acquiring = asyncio.create_task(self._call("acquire", body))
         signalled = asyncio.create_task(signal.wait())
         try:
@@ -94,16 +103,20 @@ class AsyncAdmission(ABC):
             if not signal.is_set():
                 return acquiring.result()
         except asyncio.CancelledError:
-            await self._give_up(acquiring, body)
+            with contextlib.suppress(SlotwiseError):
+                await self._give_up(acquiring, body)
             raise
         finally:
             signalled.cancel()
         await self._give_up(acquiring, body)
-        return {"status": "cancelled", "inference_request_id": request_id, "reason": "aborted"}
+        return aborted
 
     async def _give_up(self, acquiring: asyncio.Task[Body], body: Body) -> None:
-        acquiring.cancel()
-        await asyncio.gather(acquiring, return_exceptions=True)
+        """An answer that is already here may hold a slot, so nothing is awaited before that is cancelled."""
+        if acquiring.cancel():
+            await asyncio.gather(acquiring, return_exceptions=True)
+        elif not acquiring.cancelled() and acquiring.exception():
+            return  # It was refused, and the id may be another owner's.
         await self._call("cancel", self._bodies.withdrawal(body))
 
     async def admission_status(
@@ -113,7 +126,9 @@ class AsyncAdmission(ABC):
         return convert(await self._call("get", body), Outcome)
 
     async def renew(self, admitted: Admitted, *, now: int | None = None) -> Outcome:
-        return convert(await self._call("renew", self._bodies.of_lease(admitted, now_ms=self._bodies.at(now))), Outcome)
+        return convert(
+            await self._call("renew", self._bodies.of_lease(admitted, now_ms=self._bodies.at(now))), Outcome
+        )
 
     async def release(
         self,
@@ -123,22 +138,30 @@ class AsyncAdmission(ABC):
         usage: Usage | Mapping[str, int] | None = None,
         error_message: str | None = None,
     ) -> Outcome:
-        return convert(await self._call("release", self._bodies.release(admitted, state, usage, error_message)), Outcome)
+        return convert(
+            await self._call("release", self._bodies.release(admitted, state, usage, error_message)), Outcome
+        )
 
     async def requeue(self, admitted: Admitted) -> Outcome:
         return convert(await self._call("requeue", self._bodies.of_lease(admitted)), Outcome)
 
     async def cancel(self, inference_request_id: str, *, owner_id: str | None = None) -> Outcome:
-        return convert(await self._call("cancel", self._bodies.about(inference_request_id, owner_id)), Outcome)
+        return convert(
+            await self._call("cancel", self._bodies.about(inference_request_id, owner_id)), Outcome
+        )
 
     async def reprioritize(self, inference_request_id: str, **urgency: Unpack[Urgency]) -> Outcome:
         body = nest_urgency(self._bodies.about(inference_request_id, None, **urgency))
         return convert(await self._call("reprioritize", body), Outcome)
 
     async def check(self, resource_id: str, fencing_token: int) -> Outcome:
-        return convert(await self._call("check", {"resource_id": resource_id, "fencing_token": fencing_token}), Outcome)
+        return convert(
+            await self._call("check", {"resource_id": resource_id, "fencing_token": fencing_token}), Outcome
+        )
 
-    async def verify_lease(self, resource_id: str, lease_id: str, *, owner_id: str | None = None) -> Admitted | None:
+    async def verify_lease(
+        self, resource_id: str, lease_id: str, *, owner_id: str | None = None
+    ) -> Admitted | None:
         body = {"resource_id": resource_id, "lease_id": lease_id, "owner_id": owner_id}
         return convert(await self._call("verify", body), Outcome).admitted
 
@@ -157,4 +180,6 @@ class AsyncAdmission(ABC):
         return convert(await self._call("status", {"limit": limit}), Status)
 
     async def explain(self, inference_request_id: str) -> Explanation:
-        return convert(await self._call("explain", {"inference_request_id": inference_request_id}), Explanation)
+        return convert(
+            await self._call("explain", {"inference_request_id": inference_request_id}), Explanation
+        )

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 import msgspec
+import orjson
 
 from slotwise import limits
 from slotwise.admission.types import (
@@ -44,13 +45,21 @@ def checked(kind: type[msgspec.Struct], fields: object, what: str) -> Body:
     try:
         if _depth(fields) > limits.NESTING:
             raise ValueError(f"it nests deeper than {limits.NESTING}")
-        encoded = msgspec.json.encode(msgspec.convert(msgspec.to_builtins(fields), kind))
+        valid = msgspec.convert(msgspec.to_builtins(fields, enc_hook=_as_dict), kind)
+        # The ledger stores it with orjson, and what that refuses would fail everyone's commit.
+        encoded = orjson.dumps(msgspec.to_builtins(valid))
         if len(encoded) > limits.COMMAND_BYTES:
             raise ValueError(f"it is larger than {limits.COMMAND_BYTES} bytes")
     except (msgspec.ValidationError, TypeError, ValueError) as error:
         raise InvalidInput(f"{what} is not valid: {error}", code="invalid_field") from None
     result: Body = msgspec.json.decode(encoded)
     return result
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{type(value).__name__} is not a JSON value")
+    return dict(value)
 
 
 def _depth(value: object) -> int:
@@ -76,7 +85,9 @@ def nest_urgency(body: Body) -> Body:
     """Moves the flat forms of priority and dependency to where the wire has them."""
     for name in _PRIORITY_FIELDS:
         if name in body:
-            body["priority"] = {**(body.get("priority") or {}), name: body.pop(name)}
+            nested, value = body.get("priority") or {}, body.pop(name)
+            # Anything else is left for the scheduler to refuse by name.
+            body["priority"] = {**nested, name: value} if isinstance(nested, Mapping) else nested
     if "unblocks_count" in body:
         body["dependency"] = {"unblocks_count": body.pop("unblocks_count")}
     return body
@@ -95,9 +106,13 @@ class Bodies:
             raise TypeError(f"unexpected option {min(unknown)!r}")
         self.owner_id = options.get("owner_id") or f"{socket.gethostname()[:100]}-{uuid.uuid4()}"
         named = {name: value for name, value in options.items() if value is not None}
-        checked(Policy, {name: named[name] for name in Policy.__struct_fields__ if name in named}, "an option")
+        checked(
+            Policy, {name: named[name] for name in Policy.__struct_fields__ if name in named}, "an option"
+        )
         self.policy = {name: named[name] for name in PolicyOptions.__annotations__ if name in named}
-        self._defaults = {name: named[name] for name in ("lease_duration_ms", "queue_wait_timeout_ms") if name in named}
+        self._defaults: Body = {
+            name: named[name] for name in ("lease_duration_ms", "queue_wait_timeout_ms") if name in named
+        }
         self._new_request_id = options.get("request_id_factory")
         # A server has its own clock, lease ids and default policy, so a client's go along with its commands.
         self._remote = remote
@@ -106,7 +121,7 @@ class Bodies:
         self._holder: Body = {}
 
     def resource(self, resource: str | Resource, options: Mapping[str, Any]) -> Body:
-        fields = {} if isinstance(resource, str) else msgspec.structs.asdict(resource)
+        fields = msgspec.structs.asdict(resource) if isinstance(resource, Resource) else {}
         body = resource_body(_id_of(resource), {**fields, **options})
         if self._remote:
             body["settings"]["policy"] = self.policy | body["settings"]["policy"]
@@ -150,10 +165,17 @@ class Bodies:
         return self.about(admitted.inference_request_id, lease.owner_id, lease_id=lease.lease_id, **fields)
 
     def release(
-        self, admitted: Admitted, state: FinalState, usage: Usage | Mapping[str, int] | None, message: str | None
+        self,
+        admitted: Admitted,
+        state: FinalState,
+        usage: Usage | Mapping[str, int] | None,
+        message: str | None,
     ) -> Body:
-        tokens = {"input": usage.input, "output": usage.output} if isinstance(usage, Usage) else usage
-        return self.of_lease(admitted, state=state, usage=tokens, error_message=message)
+        if isinstance(usage, Usage):
+            usage = {"input": usage.input, "output": usage.output}
+        elif isinstance(usage, Mapping):
+            usage = dict(usage)
+        return self.of_lease(admitted, state=state, usage=usage, error_message=message)
 
     def at(self, now: int | None) -> int | None:
         return self._now() if now is None and self._now else now

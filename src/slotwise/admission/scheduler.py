@@ -19,7 +19,9 @@ from slotwise.paths import default_data_dir
 Store = str | os.PathLike[str]
 
 
-def _opener(store: Store | None, durability: Durability | None, options: SchedulerOptions) -> Callable[[], Ledger]:
+def _opener(
+    store: Store | None, durability: Durability | None, options: SchedulerOptions
+) -> Callable[[], Ledger]:
     data_dir = (default_data_dir() if store is None else Path(store)).expanduser().absolute()
     return lambda: Ledger(data_dir, durability, options.get("now"), options.get("lease_id_factory"))
 
@@ -31,12 +33,16 @@ def _first_call(bodies: Bodies) -> Call:
 class Scheduler(Admission):
     """Admission over the ledger in the data directory `store`, shared with every process that opens it.
 
-    A durability or policy option that is named is stored for everyone, and one that is not is adopted. Threads
-    may share a scheduler, and a forked child may go on using it.
+    A durability or policy option that is named is stored for everyone, and one that is not is adopted.
+    Threads may share a scheduler, and a forked child may go on using it.
     """
 
     def __init__(
-        self, store: Store | None = None, *, durability: Durability | None = None, **options: Unpack[SchedulerOptions]
+        self,
+        store: Store | None = None,
+        *,
+        durability: Durability | None = None,
+        **options: Unpack[SchedulerOptions],
     ) -> None:
         self._bodies = Bodies(remote=False, **options)
         self._desk = Desk(_opener(store, durability, options))
@@ -77,7 +83,11 @@ class AsyncScheduler(_OnBehalf):
     """
 
     def __init__(
-        self, store: Store | None = None, *, durability: Durability | None = None, **options: Unpack[SchedulerOptions]
+        self,
+        store: Store | None = None,
+        *,
+        durability: Durability | None = None,
+        **options: Unpack[SchedulerOptions],
     ) -> None:
         bodies = Bodies(remote=False, **options)
         super().__init__(bodies, AsyncDesk(_opener(store, durability, options)), EMBEDDED)

@@ -13,8 +13,8 @@ _LATEST_MS = 2**53 // 1000
 class SystemClock:
     """The wall clock, or as far ahead of it as a step back has left the ledger.
 
-    It is the time since boot plus an offset that only rises. A step back therefore changes nothing, and a step
-    forward that only undoes one expires no lease.
+    It is the time since boot plus an offset that only rises. A step back therefore changes nothing, and a
+    step forward that only undoes one expires no lease.
     """
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class SystemClock:
 
 
 class GivenClock:
-    """A caller's `now`. Its lead is never stored, since it means nothing to a scheduler with another clock."""
+    """A caller's `now`. Its lead is never stored, as it means nothing to a scheduler with another clock."""
 
     skew_ms = 0
 

@@ -30,7 +30,7 @@ logger = logging.getLogger("slotwise.ledger")
 
 
 class Directory:
-    """LMDB's own write lock cannot be tried, so writers take this one first and that one is never contended."""
+    """LMDB's own write lock cannot be tried, so writers take this one first and never contend for that."""
 
     _open: ClassVar[dict[Path, "Directory"]] = {}
     _registry_lock: ClassVar[threading.Lock] = threading.Lock()
@@ -124,7 +124,7 @@ class Directory:
     def _set_aside_if_damaged(self) -> None:
         """Without flushes, power loss can leave pages that crash their reader, so another process reads."""
         data = self.path / "data.mdb"
-        command = [sys.executable, "-m", "slotwise.ledger.verify", str(self.path)]
+        command = [sys.executable, "-P", "-m", "slotwise.ledger.verify", str(self.path)]
         verdict = subprocess.run(command, capture_output=True, text=True, check=False)
         if verdict.returncode == DAMAGED_EXIT or verdict.returncode < 0:
             aside = data.rename(data.with_name(f"data.mdb.damaged-{time.strftime('%Y%m%dT%H%M%S')}"))

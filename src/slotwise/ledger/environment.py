@@ -1,6 +1,8 @@
 """One LMDB environment, opened once per process however many users it has, and safe across `fork`."""
 
 import os
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +16,20 @@ from slotwise.errors import StorageError
 # Only address space: without `writemap` the file grows as it is written.
 MAP_BYTES = 256 << 30
 _FORMAT_KEY = b"format"
+_CORRUPTION = (lmdb.InvalidError, lmdb.CorruptedError, lmdb.PageNotFoundError)
+_COPY_LIVE_PAGES = (
+    "import lmdb, sys; lmdb.open(sys.argv[1], readonly=True, lib_version=0).copyfd(1, compact=True)"
+)
+
+
+def _live_pages_are_readable(path: Path) -> bool:
+    """Reading a page that is missing is a SIGBUS, so another process tries."""
+    command = [sys.executable, "-P", "-c", _COPY_LIVE_PAGES, str(path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as reader:
+        # Not to /dev/null, which would take the pages without reading them.
+        while reader.stdout and reader.stdout.read(1 << 20):
+            pass
+    return reader.returncode == 0
 
 
 class Environment:
@@ -57,13 +73,13 @@ class Environment:
 
     @contextmanager
     def read(self, *, buffers: bool = False, table: str | None = None) -> Iterator[Any]:
-        env = self.env
+        env: Any = self.env  # Its stubs take only a literal for `buffers`.
         with self._storage_errors("read"), env.begin(self.tables.get(table or ""), buffers=buffers) as txn:
             yield txn
 
     @contextmanager
     def write(self, *, buffers: bool = False) -> Iterator[Any]:
-        env = self.env
+        env: Any = self.env
         with self.writing, self._storage_errors("write"), env.begin(write=True, buffers=buffers) as txn:
             yield txn
 
@@ -75,6 +91,8 @@ class Environment:
                 self._disconnect()
 
     def failure(self, action: str, cause: Exception) -> StorageError:
+        if isinstance(cause, _CORRUPTION):
+            return StorageError(f"{self.path} is damaged ({cause}); restore it from a backup", code="damaged")
         hint = "; check that its disk has room and is writable" if action == "write" else ""
         return StorageError(f"cannot {action} {self.path}: {cause}{hint}")
 
@@ -111,12 +129,16 @@ class Environment:
         return env
 
     def _check_length(self, env: lmdb.Environment) -> None:
-        """LMDB opens a truncated file, and then the first reader dies of SIGBUS."""
+        """LMDB opens a truncated file, and then the first reader dies of SIGBUS.
+
+        A sound file can be short too: pages that one commit both took and freed are never written.
+        """
         data = self.path / "data.mdb"
         needed = (env.info()["last_pgno"] + 1) * env.stat()["psize"]
-        if (size := data.stat().st_size) < needed:
+        if (size := data.stat().st_size) < needed and not _live_pages_are_readable(self.path):
             raise StorageError(
-                f"{data} is truncated: it has {size} of {needed} bytes; restore it from a backup", code="damaged"
+                f"{data} is truncated: it has {size} of {needed} bytes; restore it from a backup",
+                code="damaged",
             )
 
     def _check_version(self, env: lmdb.Environment) -> None:
@@ -126,7 +148,8 @@ class Environment:
             found = bytes(txn.get(_FORMAT_KEY) or b"").decode(errors="replace")
         if found != str(self._version):
             raise StorageError(
-                f"{self.path} has format {found}, and this Slotwise reads format {self._version}; upgrade Slotwise",
+                f"{self.path} has format {found}, and this Slotwise reads format {self._version}; "
+                "upgrade Slotwise",
                 code="unknown_format",
             )
 

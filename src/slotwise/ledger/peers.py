@@ -11,6 +11,10 @@ from slotwise.core.state import Peer
 from slotwise.ledger.identity import start_ticks, this_process
 
 
+def _datagram_socket() -> socket.socket:
+    return socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+
+
 class Doorbell:
     """A datagram socket in the ledger's folder, named by its scheduler's key."""
 
@@ -18,7 +22,7 @@ class Doorbell:
         folder.mkdir(exist_ok=True)
         self._key = key
         self._folder_fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+        self._socket = _datagram_socket()
         self._socket.bind(self._address(key))
 
     def _address(self, key: int) -> str:
@@ -33,10 +37,18 @@ class Doorbell:
         try:
             self._socket.sendto(b"!", self._address(key))
         except BlockingIOError:
-            pass  # It has rings that it has not heard yet.
+            self._ring_afresh(key)
         except OSError:
             return False
         return True
+
+    def _ring_afresh(self, key: int) -> None:
+        """Unheard rings count against their sender, so a paused peer can use up this socket for everyone.
+
+        If a new socket cannot send either, the peer has rings that it has not heard yet.
+        """
+        with contextlib.suppress(OSError), _datagram_socket() as fresh:
+            fresh.sendto(b"!", self._address(key))
 
     def drain(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -50,7 +62,7 @@ class Doorbell:
     def sweep(self) -> None:
         """Removes the sockets that killed schedulers left. Call it under the write lock, as binding is."""
         for name in os.listdir(self._folder_fd):  # noqa: PTH208
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe, contextlib.suppress(ValueError):
+            with _datagram_socket() as probe, contextlib.suppress(ValueError):
                 if probe.connect_ex(self._address(int(name, 16))):
                     self.remove(int(name, 16))
 
@@ -87,7 +99,7 @@ class Lookout:
         return dead
 
     def _watch(self, peer: Peer) -> bool:
-        """False if the peer is known to be dead. One that cannot be watched is left to its short leases."""
+        """False if the peer is dead, as a process of an earlier boot or container is taken to be."""
         if peer.host != this_process().host:
             return peer.listens and self._doorbell.ring(peer.key)
         try:

@@ -3,15 +3,11 @@
 import sys
 from pathlib import Path
 
-import lmdb
-
 from slotwise.core.machine import Machine
 from slotwise.errors import StorageError
 from slotwise.ledger.directory import DAMAGED_EXIT, FORMAT, TABLE
 from slotwise.ledger.entries import Entries
 from slotwise.ledger.environment import Environment
-
-_CORRUPTION = (lmdb.InvalidError, lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.PanicError)
 
 
 def main(path: Path) -> int:
@@ -21,7 +17,7 @@ def main(path: Path) -> int:
             Entries(path).load(txn, Machine(0, "", 0, 0, str, 0))
     except StorageError as error:
         print(error)
-        return DAMAGED_EXIT if error.code == "damaged" or isinstance(error.__cause__, _CORRUPTION) else 1
+        return DAMAGED_EXIT if error.code == "damaged" else 1
     return 0
 
 
