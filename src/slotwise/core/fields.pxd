@@ -34,6 +34,7 @@ cdef enum Field:
     WAIT_MS
     IGNORE_YIELD
     LIMIT
+    SINCE_MS
     COMMANDS
     SETTINGS
     POLICY

@@ -15,9 +15,11 @@ from slotwise.core.records cimport finish_loading, replay_entry, write_entry
 from slotwise.core.state cimport Peer, State
 from slotwise.core.waiting cimport Waiters
 
+import contextlib
+
 from slotwise.errors import SlotwiseError
 
-cdef frozenset READS = frozenset("get watch check verify explain status list_resources get_resource".split())
+cdef frozenset READS = frozenset("get watch check verify explain status timeline list_resources get_resource".split())
 
 
 @cython.final
@@ -165,10 +167,11 @@ cdef class Machine:
         self.state.read_only = True
         try:
             for call in calls:
+                call.result = error
                 if call.op in READS and not self.state.loading:
-                    self.run(call)
-                else:
-                    call.result = error
+                    # This very call may be what failed the round.
+                    with contextlib.suppress(Exception):
+                        self.run(call)
         finally:
             self.state.read_only, self.answered = False, []
 

@@ -7,6 +7,7 @@ from slotwise.core.fields cimport Field
 from slotwise.core.intake cimport resource_named
 from slotwise.core.request cimport INTERRUPTED, STATE_NAMES, Request
 from slotwise.core.resource cimport Resource
+from slotwise.core.timeline cimport timeline
 
 from slotwise import limits
 from slotwise.errors import Conflict, Forbidden, InvalidInput, NotFound, TooLarge
@@ -107,6 +108,8 @@ cdef dict oversee(State state, object op, Fields fields):
         return status(state, fields)
     if op == "explain":
         return explain(state, fields)
+    if op == "timeline":
+        return timeline(state, fields)
     if op == "recover":
         return recover(state, fields)
     if op == "list_resources":

@@ -81,4 +81,4 @@ cdef class Queue:
         cdef int64_t count = 0
         for line in self.lines.values():
             count += sw_count_ahead((<Line>line).root, &request.node, moment, max(0, exact - count))
-        return count
+        return min(count, self.depth - 1)

@@ -18,6 +18,7 @@ from slotwise.core.request cimport (
     Lease,
     Origin,
     Request,
+    Span,
     origin_of,
 )
 from slotwise.core.resource cimport COUNTERS, Resource, Tally
@@ -62,7 +63,7 @@ cdef enum:
     REQUEST_HOLDER = 14
     REQUEST_WATCHER = 15
     REQUEST_PREEMPTIONS = 16
-    REQUEST_REQUEUED = 17
+    REQUEST_SPAN = 17
     REQUEST_WANTED_LEASE_ID = 18
     REQUEST_LEASE = 19
     REQUEST_ENDING = 20
@@ -77,6 +78,13 @@ cdef enum:
     LEASE_PREEMPT_COST = 7
     LEASE_UNCLAIMED = 8
     LEASE_PROTECTED = 9
+
+cdef enum:
+    SPAN_SLOT = 1
+    SPAN_STARTED = 2
+    SPAN_LENGTH = 3
+    SPAN_NEXT_STATE = 4
+    SPAN_YIELDED = 5
 
 cdef enum:
     ENDING_ORDINAL = 1
@@ -176,6 +184,36 @@ cdef Lease read_lease(Reader field):
     return lease
 
 
+cdef int write_span(Writer out, Span span) except -1:
+    cdef Py_ssize_t start = out.open(REQUEST_SPAN)
+    for slot in span.slots:
+        out.item(SPAN_SLOT, slot)
+    out.number(SPAN_STARTED, span.started_ms)
+    out.number(SPAN_LENGTH, span.ended_ms - span.started_ms)
+    out.number(SPAN_NEXT_STATE, span.next_state)
+    out.number(SPAN_YIELDED, span.yielded != 0)
+    out.close(start)
+    return 0
+
+
+cdef Span read_span(Reader field):
+    cdef Span span = Span.__new__(Span)
+    span.slots = ()
+    while next_field(&field):
+        if field.tag == SPAN_SLOT:
+            span.slots += (field.number,)
+        elif field.tag == SPAN_STARTED:
+            span.started_ms = field.number
+        elif field.tag == SPAN_LENGTH:
+            span.ended_ms = field.number
+        elif field.tag == SPAN_NEXT_STATE:
+            span.next_state = min(field.number, INTERRUPTED)
+        elif field.tag == SPAN_YIELDED:
+            span.yielded = field.number != 0
+    span.ended_ms += span.started_ms
+    return span
+
+
 cdef int write_ending(Writer out, Ending ending) except -1:
     cdef Py_ssize_t start = out.open(REQUEST_ENDING)
     out.number(ENDING_ORDINAL, ending.ordinal)
@@ -226,7 +264,8 @@ cdef int write_request(Writer out, Request request) except -1:
     for key in request.watchers:
         out.item(REQUEST_WATCHER, key)
     out.number(REQUEST_PREEMPTIONS, request.preemptions)
-    out.number(REQUEST_REQUEUED, request.requeued_ms)
+    for span in request.spans:
+        write_span(out, <Span>span)
     out.text(REQUEST_WANTED_LEASE_ID, request.wanted_lease_id)
     if request.lease is not None:
         write_lease(out, request.lease)
@@ -253,11 +292,13 @@ cdef Request read_request(State state, Reader field):
 
     cdef int64_t[REQUEST_ENDING] numbers
     memset(numbers, 0, sizeof(numbers))
-    request.origin, request.watchers = origin, ()
+    request.origin, request.watchers, request.spans = origin, (), ()
     request.wanted_lease_id = request.lease = request.ending = None
     while next_field(&field):
         if field.tag == REQUEST_WATCHER:
             request.watchers += (field.number,)
+        elif field.tag == REQUEST_SPAN:
+            request.spans += (read_span(reading(field.data, field.size)),)
         elif field.tag == REQUEST_WANTED_LEASE_ID:
             request.wanted_lease_id = field_text(&field)
         elif field.tag == REQUEST_LEASE:
@@ -274,7 +315,7 @@ cdef Request read_request(State state, Reader field):
         raise ValueError("a request's state does not match its fields")
     request.resource = state.resource_at(numbers[REQUEST_RESOURCE])
     request.state, request.flags = numbers[REQUEST_STATE], numbers[REQUEST_FLAGS]
-    request.enqueued_ms, request.requeued_ms = numbers[REQUEST_ENQUEUED], numbers[REQUEST_REQUEUED]
+    request.enqueued_ms = numbers[REQUEST_ENQUEUED]
     request.base, request.unblocks = unzigzag(numbers[REQUEST_BASE]), numbers[REQUEST_UNBLOCKS]
     request.input_tokens, request.output_tokens = numbers[REQUEST_INPUT_TOKENS], numbers[REQUEST_OUTPUT_TOKENS]
     request.duration_ms, request.deadline_ms = numbers[REQUEST_DURATION], numbers[REQUEST_DEADLINE]

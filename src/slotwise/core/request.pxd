@@ -47,6 +47,14 @@ cdef class Lease:
 
 
 @cython.final
+cdef class Span:
+    cdef tuple slots
+    cdef int64_t started_ms, ended_ms
+    cdef uint8_t next_state
+    cdef bint yielded
+
+
+@cython.final
 cdef class Ending:
     cdef int64_t ordinal, ended_ms, input_tokens, output_tokens
     cdef str reason, message
@@ -61,9 +69,9 @@ cdef class Request(Logged):
     cdef Lease lease
     cdef Ending ending
     cdef object resource, line
-    cdef tuple watchers
+    cdef tuple watchers, spans
     cdef list calls
-    cdef int64_t enqueued_ms, requeued_ms, deadline_ms, duration_ms, base, holder
+    cdef int64_t enqueued_ms, deadline_ms, duration_ms, base, holder
     cdef int32_t unblocks, input_tokens, output_tokens, slots, preemptions
     cdef uint8_t state, flags, rank
 
@@ -71,7 +79,7 @@ cdef class Request(Logged):
         return <int64_t>self.input_tokens + self.output_tokens
 
     cdef inline int64_t waiting_since_ms(self) noexcept:
-        return self.requeued_ms or self.enqueued_ms
+        return (<Span>self.spans[-1]).ended_ms if self.spans else self.enqueued_ms
 
 
 cdef tuple STATE_NAMES

@@ -46,6 +46,12 @@ cdef class Lease:
 
 @cython.final
 @cython.no_gc
+cdef class Span:
+    """A lease that is over, and the state that it left its request in."""
+
+
+@cython.final
+@cython.no_gc
 cdef class Ending:
     """`ordinal` counts the requests that ended on the resource before this one."""
 
@@ -61,7 +67,7 @@ cdef class Request(Logged):
 
     def __cinit__(self):
         self.node.owner = <void*>self
-        self.watchers = ()
+        self.watchers = self.spans = ()
         self.slots = 1
 
     def __dealloc__(self):

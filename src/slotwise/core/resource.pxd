@@ -24,7 +24,8 @@ cdef enum:
     ENDED_COUNT = 16
     HISTORY_FLOOR = 17
     TYPICAL_RUN_MS = 18
-    COUNTERS = 19
+    WAIT_BUCKETS = 19  # And one more for each bound.
+    COUNTERS = 34
 
 
 @cython.final
@@ -57,6 +58,7 @@ cdef class Resource(Logged):
     cdef int count_holder(self, Request request, int step) except -1
     cdef tuple free_slots(self, int count)
     cdef list queued(self)
+    cdef Request ended_as(self, int64_t ordinal)
     cdef Request oldest_ended(self, int64_t before)
     cdef bint serves(self, Caller caller) except -1
 

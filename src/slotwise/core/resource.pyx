@@ -143,14 +143,16 @@ cdef class Resource(Logged):
     cdef list queued(self):
         return [request for line in self.queue.lines.values() for request in members((<Line>line).root)]
 
+    cdef Request ended_as(self, int64_t ordinal):
+        cdef size_t step = 0
+        found = sw_table_find(&self.history, scattered(ordinal), &step)
+        return <Request>found if found else None
+
     cdef Request oldest_ended(self, int64_t before):
         """The oldest of the history, if its ordinal is below `before`."""
-        cdef size_t step
-        cdef void* found
         while self.history.count and self.history_start < before:
-            step = 0
-            if found := sw_table_find(&self.history, scattered(self.history_start), &step):
-                return <Request>found
+            if (oldest := self.ended_as(self.history_start)) is not None:
+                return oldest
             self.history_start += 1
         return None
 

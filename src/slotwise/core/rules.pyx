@@ -1,7 +1,7 @@
 """Every change that the scheduler can decide on. Callers have validated, so nothing here is refused."""
 
 from slotwise.core.choice cimport next_to_admit, next_to_preempt, runs_at_once
-from slotwise.core.request cimport CANCELLED, INTERRUPTED, IS_TRANSIENT, QUEUED, RUNNING, Lease
+from slotwise.core.request cimport CANCELLED, INTERRUPTED, IS_TRANSIENT, QUEUED, RUNNING, Lease, Span
 from slotwise.core.resource cimport (
     ADMITTED_COUNT,
     ENDED_COUNT,
@@ -15,12 +15,18 @@ from slotwise.core.resource cimport (
     PREEMPTED_COUNT,
     RUN_MS,
     TYPICAL_RUN_MS,
+    WAIT_BUCKETS,
     WAIT_MS,
 )
+
+from slotwise import limits
 
 cdef enum:
     ANY_RANK = -1
     RUNS_AVERAGED = 8
+    SPANS_KEPT = 16
+
+cdef tuple wait_bounds_ms = limits.WAIT_BUCKETS_MS
 
 
 cdef inline int64_t* counters(State state, Resource resource) noexcept:
@@ -61,6 +67,16 @@ cdef int add(State state, Request request) except -1:
     return review(state, resource)
 
 
+cdef int count_wait(int64_t* counts, int64_t wait_ms) except -1:
+    cdef Py_ssize_t bucket = 0
+    while bucket < len(wait_bounds_ms) and wait_ms > <int64_t>wait_bounds_ms[bucket]:
+        bucket += 1
+    counts[WAIT_BUCKETS + bucket] += 1
+    counts[ADMITTED_COUNT] += 1
+    counts[WAIT_MS] += wait_ms
+    return 0
+
+
 cdef int admit(State state, Request request, bint owner_is_here) except -1:
     """The request is not indexed."""
     cdef Resource resource = <Resource>request.resource
@@ -75,9 +91,7 @@ cdef int admit(State state, Request request, bint owner_is_here) except -1:
         duration_ms = min(duration_ms, resource.policy.claim_window_ms)
     lease.acquired_ms, lease.expires_ms = state.now_ms, state.now_ms + duration_ms
 
-    cdef int64_t* counts = counters(state, resource)
-    counts[ADMITTED_COUNT] += 1
-    counts[WAIT_MS] += state.now_ms - request.waiting_since_ms()
+    count_wait(counters(state, resource), state.now_ms - request.waiting_since_ms())
     if resource.fair:
         resource.tally.shares.admit(request)
     request.state, request.lease, request.deadline_ms, request.wanted_lease_id = RUNNING, lease, 0, None
@@ -158,6 +172,20 @@ cdef int ask_to_yield(State state, Request request) except -1:
     return state.save(request)
 
 
+cdef int64_t close_lease(State state, Request request, int next_state) except -1:
+    """Turns the lease of an unindexed request into a span, and returns how long it ran."""
+    cdef Lease lease = request.lease
+    cdef Span span = Span.__new__(Span)
+    cdef int64_t* counts = counters(state, <Resource>request.resource)
+    span.slots, span.next_state, span.yielded = lease.slots, next_state, lease.yield_by_ms != 0
+    span.started_ms, span.ended_ms = lease.acquired_ms, min(state.now_ms, lease.expires_ms)
+    request.spans = request.spans[1 - SPANS_KEPT:] + (span,) if request.spans else (span,)
+    request.lease = None
+    counts[PREEMPTED_COUNT] += span.yielded
+    counts[RUN_MS] += span.ended_ms - span.started_ms
+    return span.ended_ms - span.started_ms
+
+
 cdef int end(State state, Request request, int final_state, Ending ending) except -1:
     """Ends a request, and leaves its slots free."""
     cdef Resource resource = <Resource>request.resource
@@ -165,12 +193,10 @@ cdef int end(State state, Request request, int final_state, Ending ending) excep
     cdef int64_t run_ms
     state.unindex(request)
     if request.state == RUNNING:
-        run_ms = min(state.now_ms, request.lease.expires_ms) - request.lease.acquired_ms
-        counts[RUN_MS] += run_ms
+        run_ms = close_lease(state, request, final_state)
         counts[TYPICAL_RUN_MS] += (
             (run_ms - counts[TYPICAL_RUN_MS]) // RUNS_AVERAGED if counts[TYPICAL_RUN_MS] else run_ms
         )
-        counts[PREEMPTED_COUNT] += request.lease.yield_by_ms != 0
         if resource.fair:
             resource.tally.shares.settle(request, ending.input_tokens + ending.output_tokens)
     elif resource.fair:
@@ -184,7 +210,7 @@ cdef int end(State state, Request request, int final_state, Ending ending) excep
 
     if request.watchers:
         state.to_wake.update(request.watchers)
-    request.state, request.ending, request.lease = final_state, ending, None
+    request.state, request.ending = final_state, ending
     request.holder, request.watchers, request.deadline_ms, request.wanted_lease_id = 0, (), 0, None
     state.save(request)
     return state.trim_history(resource)
@@ -209,12 +235,10 @@ cdef int finish(State state, Request request, int final_state, Ending ending) ex
 
 cdef int requeue(State state, Request request) except -1:
     cdef bint yielded = is_yielding(request)
-    cdef int64_t* counts = counters(state, <Resource>request.resource)
-    counts[RUN_MS] += state.now_ms - request.lease.acquired_ms
-    counts[PREEMPTED_COUNT] += yielded
     state.unindex(request)
+    close_lease(state, request, QUEUED)
     state.to_wake.update(request.watchers)
-    request.state, request.lease, request.watchers, request.requeued_ms = QUEUED, None, (), state.now_ms
+    request.state, request.watchers = QUEUED, ()
     request.preemptions += yielded
     state.save(request)
     return hand_over(state, request, yielded)

@@ -18,6 +18,7 @@ from slotwise.core.request cimport (
 )
 from slotwise.core.resource cimport (
     ADMITTED_COUNT,
+    COUNTERS,
     EXPIRED_COUNT,
     IDLE_MS,
     IDLE_SINCE_MS,
@@ -27,6 +28,7 @@ from slotwise.core.resource cimport (
     PREEMPTED_COUNT,
     RUN_MS,
     TYPICAL_RUN_MS,
+    WAIT_BUCKETS,
     WAIT_MS,
 )
 
@@ -70,7 +72,9 @@ cdef dict totals(State state, Resource resource):
 
 
 cdef dict resource_status(State state, Resource resource):
-    return {"resource_id": resource.id, "state": resource.settings["state"]} | totals(state, resource)
+    cdef dict view = {"resource_id": resource.id, "state": resource.settings["state"]} | totals(state, resource)
+    view["wait_buckets"] = [resource.tally.counts[bucket] for bucket in range(WAIT_BUCKETS, COUNTERS)]
+    return view
 
 
 cdef dict request_status(State state, Request request, object place):

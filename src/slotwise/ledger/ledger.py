@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
@@ -60,6 +61,8 @@ class Ledger:
         self.path = self.data_dir / "ledger"
         self.durability = durability
         """What was asked for, and once the ledger is open, what is in force."""
+        self.on_commit: Callable[[float], None] | None = None
+        """Is told how many seconds each write took, on whichever thread made it."""
         # The keys of processes, made of a pid and a start time, stay below this bit.
         self._key = 1 << 62 | secrets.randbits(62)
         lease_ids = _checked(lease_id_factory) if lease_id_factory else _random_lease_ids()
@@ -120,8 +123,11 @@ class Ledger:
                     # They wake now and wait for the lock, so dying after the commit strands nobody.
                     for key in machine.take_wakes():
                         self.doorbell.ring(key)
+                    started = time.perf_counter()
                     self._entries.append(txn, position, entry, machine.needed_from)
                     txn.commit()
+                    if self.on_commit is not None:
+                        self.on_commit(time.perf_counter() - started)
                 self._next_txn_id = txn_id + (entry is not None)
             finally:
                 txn.abort()

@@ -1,14 +1,34 @@
-"""Why a request waits. It is apart from admission because only the leader knows what its model is doing."""
+"""Why a request waits, and who held the slots. Only the leader knows what a model is doing, so it serves these."""
 
 from aiohttp import web
 
-from slotwise.server.admission_calls import LOOKUP_PREFIX
+from slotwise.runners import ModelPool
+from slotwise.server.admission_calls import LOOKUP_PREFIX, number_or_text
+from slotwise.server.parts import PARTS
 from slotwise.server.replies import json_reply
 from slotwise.server.routes.admission import run
 
 routes = web.RouteTableDef()
 
 
+def model_status(pool: ModelPool, name: str) -> str | None:
+    """None unless the resource is a model that this machine runs."""
+    if (residency := pool.planner.residencies.get(name)) is None:
+        return None
+    if residency.instance is None:
+        return "not loaded"
+    return "ready" if residency.instance.status in ("ready", "busy") else "loading"
+
+
 @routes.get(LOOKUP_PREFIX + "{id:.+}/explain")
 async def explain(request: web.Request) -> web.Response:
-    return json_reply(await run(request, "explain", {"inference_request_id": request.match_info["id"]}))
+    explanation = await run(request, "explain", {"inference_request_id": request.match_info["id"]})
+    status = model_status(request.app[PARTS].models, explanation["resource"]["resource_id"])
+    return json_reply(explanation | {"model_status": status})
+
+
+@routes.get("/v1/timeline")
+async def timeline(request: web.Request) -> web.Response:
+    query = request.query
+    body = {"since_ms": number_or_text(query.get("since_ms")), "resource_id": query.get("resource_id") or None}
+    return json_reply(await run(request, "timeline", body))
