@@ -123,5 +123,5 @@ class AsyncBatcher:
                 _settle(futures, _interrupted())
 
     async def drain(self) -> None:
-        if self._sender is not None:
+        if self._sender is not None and not self._sender.done():
             await asyncio.wait([self._sender])

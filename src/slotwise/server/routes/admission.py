@@ -12,6 +12,9 @@ from slotwise.server.admission_calls import BODY_LIMITS, LOOKUP_PREFIX, PREFIX, 
 from slotwise.server.parts import PARTS
 from slotwise.server.replies import json_reply, read_json
 
+# Any text at all, so that a bad id is refused as one, and not as an unknown route.
+RESOURCE = "/v1/resources/{id:(?s:.+)}"
+
 routes = web.RouteTableDef()
 
 
@@ -28,7 +31,7 @@ for _op in BODY_LIMITS:
 
 
 # An id may hold a slash, so the pattern has to leave `explain` to its own route.
-@routes.get(LOOKUP_PREFIX + "{id:(?!.+/explain$).+}", allow_head=False)
+@routes.get(LOOKUP_PREFIX + "{id:(?s:(?!.+/explain$).+)}", allow_head=False)
 async def lookup(request: web.Request) -> web.Response:
     return json_reply(await run(request, "get", lookup_body(request.match_info["id"], request.query)))
 
@@ -43,23 +46,23 @@ async def list_resources(request: web.Request) -> web.Response:
     return json_reply(await run(request, "list_resources", {}))
 
 
-@routes.post("/v1/resources/{id:.+}/preempt")
+@routes.post(RESOURCE + "/preempt")
 async def preempt(request: web.Request) -> web.Response:
     return json_reply(await run(request, "preempt", {"resource_id": request.match_info["id"]}))
 
 
-@routes.get("/v1/resources/{id:.+}")
+@routes.get(RESOURCE)
 async def get_resource(request: web.Request) -> web.Response:
     return json_reply(await run(request, "get_resource", {"resource_id": request.match_info["id"]}))
 
 
-@routes.put("/v1/resources/{id:.+}")
+@routes.put(RESOURCE)
 async def put_resource(request: web.Request) -> web.Response:
     body = resource_body(request.match_info["id"], await read_json(request))
     return json_reply(await run(request, "put_resource", body))
 
 
-@routes.delete("/v1/resources/{id:.+}")
+@routes.delete(RESOURCE)
 async def delete_resource(request: web.Request) -> web.Response:
     return json_reply(await run(request, "delete_resource", {"resource_id": request.match_info["id"]}))
 
