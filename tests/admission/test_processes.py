@@ -177,3 +177,40 @@ def test_forking_beside_a_busy_thread_harms_neither_side(scheduler, tmp_path):
     """
     with child(tmp_path, code) as parent:
         assert int(heard(parent)) == scheduler.status().aggregate.completed_count
+
+
+def test_a_forked_child_goes_on_using_an_async_scheduler(scheduler, tmp_path):
+    code = """
+        import asyncio, os
+        from slotwise import AsyncScheduler
+        aio = AsyncScheduler(store)
+        async def cycle():
+            return (await aio.release((await aio.acquire("gpu", agent="a")).admitted)).status
+        asyncio.run(cycle())
+        if (pid := os.fork()) == 0:
+            say(asyncio.run(cycle()))
+            os._exit(0)
+        say(os.waitpid(pid, 0)[1], asyncio.run(cycle()))
+    """
+    with child(tmp_path, code) as parent:
+        assert (heard(parent), heard(parent)) == ("released", "0 released")
+
+
+def test_an_interrupted_wait_leaves_the_queue_while_its_process_lives(scheduler, tmp_path):
+    put(scheduler, "holder")
+    code = """
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        scheduler = Scheduler(store)
+        try:
+            scheduler.acquire("gpu", agent="a", inference_request_id="waiter")
+        except KeyboardInterrupt:
+            say("interrupted")
+            input()
+    """
+    with child(tmp_path, code) as waiter:
+        until(lambda: queued(scheduler))
+        waiter.send_signal(signal.SIGINT)
+        assert heard(waiter) == "interrupted"
+        until(lambda: not queued(scheduler))
+        assert waiter.poll() is None

@@ -164,7 +164,8 @@ class Simulation:
 def picture(scheduler):
     """All that can be seen of the state. An onlooker's questions claim no lease."""
     questions = [{"op": "get", "inference_request_id": id, "owner_id": "onlooker"} for id in IDS]
-    return scheduler.status(), scheduler.list_resources(), scheduler.batch(questions)
+    spans = sorted(map(repr, scheduler._call("timeline", {})["spans"]))
+    return scheduler.status(), scheduler.list_resources(), (scheduler.batch(questions), spans)
 
 
 def running_for(request, running):

@@ -6,9 +6,12 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import lmdb
 import pytest
 
 from slotwise import AsyncScheduler, Conflict, InvalidInput, Unavailable
+from slotwise.admission import committer
+from slotwise.ledger.entries import Entries
 from tests.support.scheduling import PATIENCE_S, ending, finish, put, running, until, until_depth
 
 
@@ -180,6 +183,25 @@ async def test_an_abandoned_status_call_does_not_claim_the_lease(aio, clock, pas
     await asyncio.wait([waiter, released])
     lasts_ms = (await aio.explain("mine")).request.expires_at_ms - clock()
     assert lasts_ms == (10_000 if waiter.cancelled() else 600_000)
+
+
+async def test_an_abort_whose_commit_fails_is_tried_again(aio, monkeypatch):
+    loop, append, commits = asyncio.get_running_loop(), Entries.append, []
+
+    def cancel_then_fail(*arguments):
+        commits.append(append(*arguments))
+        if len(commits) == 1:
+            loop.call_soon_threadsafe(waiter.cancel)
+        elif len(commits) == 2:
+            raise lmdb.DiskError("injected")
+
+    monkeypatch.setattr(Entries, "append", cancel_then_fail)
+    monkeypatch.setattr(committer, "RETRY_S", 0.005)
+    waiter = asyncio.create_task(aio.acquire("gpu", agent="a"))
+    await asyncio.wait([waiter])
+    assert waiter.cancelled()
+    await aio.status()
+    assert await in_use(aio) == (0, 0)
 
 
 async def test_a_crowd_of_impatient_tasks_never_overfills_or_leaks(tmp_path):

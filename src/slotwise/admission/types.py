@@ -9,6 +9,7 @@ from slotwise import limits
 
 Durability = Literal["disk", "process"]
 FinalState = Literal["COMPLETED", "FAILED", "CANCELLED", "INTERRUPTED"]
+PriorityClass = Literal["batch", "plain", "verification", "interactive"]
 
 Score = Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
 Count = Annotated[int, Meta(ge=0, le=limits.COUNT)]
@@ -152,6 +153,8 @@ class Totals(Struct, frozen=True, kw_only=True):
 class ResourceStatus(Totals, frozen=True, kw_only=True):
     resource_id: str
     state: str
+    wait_buckets: list[int]
+    """Admissions by their wait: one count for each bound of `limits.WAIT_BUCKETS_MS`, and one for longer."""
 
 
 class ScoreParts(Struct, frozen=True, kw_only=True):
@@ -172,7 +175,7 @@ class RequestStatus(Struct, frozen=True, kw_only=True):
     owner_id: str
     tenant_id: str
     state: Literal["QUEUED", "RUNNING"] | FinalState
-    priority_class: Literal["batch", "plain", "verification", "interactive"]
+    priority_class: PriorityClass
     position: int | None
     effective_priority: int
     priority_parts: ScoreParts
@@ -215,6 +218,27 @@ class Explanation(Struct, frozen=True, kw_only=True):
     estimated_wait_ms: int | None
     model_status: str | None = None
     """From a server, for a model: `loading`, `ready` or `not loaded`."""
+
+
+class Span(Struct, frozen=True, kw_only=True):
+    """One slot, for the life of one lease."""
+
+    resource_id: str
+    slot: int
+    inference_request_id: str
+    logical_agent_id: str
+    priority_class: PriorityClass
+    started_at_ms: int
+    ended_at_ms: int | None
+    outcome: Literal["RUNNING", "REQUEUED"] | FinalState
+    preempted: bool
+
+
+class Timeline(Struct, frozen=True, kw_only=True):
+    """Who held which slot, as far back as the history reaches, in no particular order."""
+
+    spans: list[Span]
+    observed_at_ms: int
 
 
 class RecoveryAction(Struct, frozen=True, kw_only=True):
