@@ -13,7 +13,11 @@ from slotwise.config.conversion import BadSetting, UnknownKey, to_path, to_struc
 from slotwise.config.models import with_arguments, with_checked_models
 from slotwise.config.settings import Config, ServerSettings
 from slotwise.config.toml_file import KeyPath, TomlFile
-from slotwise.errors import InvalidInput
+from slotwise.documents import read_text
+from slotwise.errors import InvalidInput, TooLarge
+from slotwise.mesh.settings import JOIN_SECRET_VARIABLE
+
+SECRET_FILE_BYTES: Final = 4 * limits.KIB
 
 _LISTS: Final = ("cors_origins", "allowed_hosts")
 _PATHS: Final = ("data_dir", "tls_cert", "tls_key")
@@ -43,6 +47,7 @@ def load(sources: Sources) -> Config:
     try:
         config = with_checked_models(to_struct(values, Config, folder), folder)
         _check_resources(config)
+        config = _with_join_secret(config, sources.environ)
     except BadSetting as mistake:
         raise InvalidInput(_explain(mistake, file, origins), code="bad_config") from None
     return with_arguments(config, sources.models, sources.from_ollama)
@@ -64,6 +69,21 @@ def _overrides(sources: Sources) -> tuple[dict[str, Any], dict[KeyPath, str]]:
         if name in _PATHS and str(values.get(name, "")).strip():
             values[name] = _from_here(values[name])
     return values, origins
+
+
+def _with_join_secret(config: Config, environ: Mapping[str, str]) -> Config:
+    mesh, key = config.mesh, ("mesh", "join_secret_file")
+    if mesh.join_secret is not None and mesh.join_secret_file is not None:
+        raise BadSetting(key, "join_secret is set too; keep one of them")
+    secret = environ.get(JOIN_SECRET_VARIABLE, "").strip() or (mesh.join_secret or "").strip()
+    if not secret and mesh.join_secret_file is not None:
+        try:
+            secret = read_text(mesh.join_secret_file, SECRET_FILE_BYTES).strip()
+        except (InvalidInput, TooLarge) as error:
+            raise BadSetting(key, error.message) from None
+        if not secret:
+            raise BadSetting(key, f"{mesh.join_secret_file} is empty")
+    return msgspec.structs.replace(config, mesh=msgspec.structs.replace(mesh, join_secret=secret or None))
 
 
 def _check_resources(config: Config) -> None:

@@ -10,6 +10,7 @@ from msgspec import Meta, field
 from slotwise.admission.types import Policy, ResourceSettings
 from slotwise.gateway.settings import GatewaySettings
 from slotwise.jobs.settings import JobSettings
+from slotwise.mesh.settings import MeshSettings, WorkerSettings
 from slotwise.paths import default_data_dir
 from slotwise.runners.settings import ModelSettings, RunnerSettings
 from slotwise.units import Seconds
@@ -60,6 +61,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     resources: dict[str, ResourceSettings] = {}
     gateway: GatewaySettings = field(default_factory=GatewaySettings)
     jobs: JobSettings = field(default_factory=JobSettings)
+    mesh: MeshSettings = field(default_factory=MeshSettings)
+    worker: WorkerSettings = field(default_factory=WorkerSettings)
 
     @property
     def data_dir(self) -> Path:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from slotwise.config import Config
     from slotwise.gateway import Gateway
     from slotwise.jobs.service import JobService
-    from slotwise.mesh import Registry
+    from slotwise.mesh.registry import Registry
     from slotwise.runners import ModelPool
     from slotwise.server.gate import Gate
     from slotwise.telemetry import Telemetry

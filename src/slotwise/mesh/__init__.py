@@ -1,0 +1,1 @@
+"""Other machines as workers: their registry and pools, and the agent that joins one."""

@@ -1,0 +1,197 @@
+"""Workers and pools, and the messages about them, as they are stored and sent."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated, Any, Final, Literal
+
+import msgspec
+from msgspec import Meta
+
+from slotwise import limits
+from slotwise.errors import InvalidInput
+from slotwise.units import parse_size
+
+LIST_ITEMS: Final = 256
+"""Of one worker's or pool's labels, capabilities, kinds, resources or models."""
+CONCURRENCY: Final = 10_000
+TENANT_WORKERS: Final = 10_000
+TENANT_POOLS: Final = 1_000
+
+INFERENCE: Final = "inference"
+"""The kind of a model's workload. An op's kind is its type."""
+
+Lifecycle = Literal["REGISTERED", "READY", "BUSY", "DRAINING", "OFFLINE", "RECOVERING"]
+Health = Literal["HEALTHY", "DEGRADED", "UNHEALTHY", "UNKNOWN"]
+Runtime = Literal["wasm", "process", "container", "browser", "remote", "hosted", "edge", "customer"]
+Actor = Literal["manager", "worker"]
+
+Name = Annotated[
+    str, Meta(min_length=1, max_length=limits.ID_BYTES, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)")
+]
+Text = Annotated[str, Meta(max_length=limits.ID_BYTES)]
+Names = Annotated[tuple[Name, ...], Meta(max_length=LIST_ITEMS)]
+Labels = Annotated[dict[Name, Text], Meta(max_length=LIST_ITEMS)]
+Count = Annotated[int, Meta(ge=0, le=CONCURRENCY)]
+Moment = Annotated[int, Meta(ge=0, le=2**53, description="Unix milliseconds.")]
+ClaimIds = Annotated[list[str], Meta(max_length=CONCURRENCY)]
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    concurrency: Count
+    active: Count = 0
+
+
+class OfferedModel(msgspec.Struct, frozen=True, kw_only=True):
+    name: Name
+    slots: Annotated[int, Meta(ge=1, le=CONCURRENCY)] = 1
+    loaded: bool = False
+    details: dict[str, Any] = {}
+    """What the gateway lists about the model. The registry only keeps it."""
+
+
+OfferedModels = Annotated[tuple[OfferedModel, ...], Meta(max_length=LIST_ITEMS)]
+
+
+class Registrant(msgspec.Struct, frozen=True):
+    """The subject of the grant that registered a worker."""
+
+    kind: str
+    id: str
+
+
+class Registration(msgspec.Struct, frozen=True, kw_only=True):
+    """What a worker says of itself. Unknown fields are skipped, so that a newer worker can register."""
+
+    name: Name
+    runtime: Runtime = "process"
+    version: Text = ""
+    tenant_id: Name | None = None
+    application_id: Name | None = None
+    capabilities: Names = ()
+    workload_kinds: Names = ()
+    """With none, every kind is accepted."""
+    resource_profile: Annotated[dict[Name, float], Meta(max_length=LIST_ITEMS)] = {}
+    labels: Labels = {}
+    capacity: Capacity
+    models: OfferedModels | None = None
+    """The only models that it serves. None does not say, and so rules out no model."""
+    max_ops: Count | None = None
+    authorization_grant: str | dict[str, Any] | None = None
+    """A token, or a grant as it was issued, for a caller that sets no header."""
+
+
+class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
+    """`capacity` and `models` stay as they were if they are left out."""
+
+    health: Health = "HEALTHY"
+    capacity: Capacity | None = None
+    capability_version: int | None = None
+    running_claims: ClaimIds = []
+    models: OfferedModels | None = None
+
+
+class Reconciliation(msgspec.Struct, frozen=True, kw_only=True):
+    known_claims: ClaimIds = []
+    health: Health = "HEALTHY"
+
+
+class Worker(msgspec.Struct, kw_only=True):
+    """The registry changes its workers in place. Everyone else only reads them."""
+
+    worker_id: str
+    tenant_id: str
+    application_id: str
+    name: str
+    runtime: str = "process"
+    version: str = ""
+    declared_capabilities: tuple[str, ...] = ()
+    granted_capabilities: tuple[str, ...] = ()
+    workload_kinds: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    capacity: Capacity = Capacity(0)
+    """`active` is the claims, as the server counts them, plus `own_load`."""
+    health: Health = "UNKNOWN"
+    lifecycle: Lifecycle = "REGISTERED"
+    last_seen: int = 0
+    capability_version: int = 1
+    claims: list[str] = []
+
+    resource_profile: dict[str, float] = {}
+    models: tuple[OfferedModel, ...] | None = None
+    max_ops: int | None = None
+    active_ops: int = 0
+    active_by_model: dict[str, int] = {}
+    own_load: int = 0
+    """Work that the worker reports and that is under no claim."""
+    drained_by: Actor | None = None
+    registered_by: Registrant
+    registered_at: int = 0
+
+    def offer(self, model: str) -> OfferedModel | None:
+        for offered in self.models or ():
+            if offered.name == model:
+                return offered
+        return None
+
+
+class PoolDefinition(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A pool as it is asked for. The server fills in the id, the tenant and the time."""
+
+    name: Name
+    pool_id: Name | None = None
+    tenant_id: Name | None = None
+    application_id: Name | None = None
+    capabilities: Names = ()
+    required_labels: Labels | None = None
+    worker_ids: Annotated[tuple[Name, ...], Meta(max_length=TENANT_WORKERS)] = ()
+    max_concurrency: Annotated[int, Meta(ge=0, le=limits.CAPACITY)] | None = None
+    created_at: Moment | None = None
+
+
+class WorkerPool(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    pool_id: str
+    tenant_id: str
+    application_id: str | None = None
+    """None serves every application of the tenant."""
+    name: str
+    capabilities: tuple[str, ...] = ()
+    required_labels: dict[str, str] = {}
+    worker_ids: tuple[str, ...] = ()
+    """With none, the members are whoever has the capabilities and the labels."""
+    max_concurrency: int | None = None
+    created_at: int = 0
+
+    @cached_property
+    def listed(self) -> frozenset[str]:
+        return frozenset(self.worker_ids)
+
+
+class Workload(msgspec.Struct, frozen=True, kw_only=True):
+    """What a piece of work asks of the worker that runs it."""
+
+    tenant_id: str
+    application_id: str
+    kind: str = INFERENCE
+    model: str | None = None
+    capabilities: tuple[str, ...] = ()
+    labels: dict[str, str] = {}
+    resources: dict[str, float] = {}
+    pool: str | None = None
+    """A pool's id or name."""
+
+
+def amounts(written: Mapping[str, object], field: str) -> dict[str, float]:
+    """Resources as people write them, numbers or sizes such as "8GiB", as numbers."""
+    numbers = {}
+    for name, value in written.items():
+        try:
+            numbers[name] = float(value if isinstance(value, int | float) else _number_in(str(value)))
+        except (InvalidInput, OverflowError):
+            raise InvalidInput(
+                f'`{field}` has {name} = {value!r}; write a number, or a size like "8GiB"'
+            ) from None
+    return numbers
+
+
+def _number_in(text: str) -> float:
+    return float(text) if text.replace(".", "", 1).isdecimal() else parse_size(text)

@@ -1,0 +1,296 @@
+"""The workers of a server. Everything here belongs to one event loop.
+
+Memory is the truth and the disk follows it. A call that is acknowledged (register, drain, recover, delete)
+first writes a draft and only then changes memory, so that a failing disk changes nothing.
+"""
+
+import asyncio
+import builtins
+import copy
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+from weakref import WeakValueDictionary
+
+from slotwise.auth import Grant
+from slotwise.errors import Conflict, QueueFull
+from slotwise.mesh import changes, lifecycle, permissions
+from slotwise.mesh.claims import Claim, Claims, FenceReason, OnFenced, announce
+from slotwise.mesh.messages import Reconciled
+from slotwise.mesh.placement import Placement, Where
+from slotwise.mesh.pools import Pools
+from slotwise.mesh.records import (
+    TENANT_WORKERS,
+    Actor,
+    Heartbeat,
+    Reconciliation,
+    Registration,
+    Worker,
+    WorkerPool,
+    Workload,
+)
+from slotwise.mesh.settings import MeshSettings
+from slotwise.mesh.silence import Silence
+from slotwise.mesh.store import MeshStore
+
+Home = tuple[str, str, str]
+"""A worker's tenant, application and name."""
+
+logger = logging.getLogger(__name__)
+
+
+class Registry:
+    """`async with Registry(data_dir, settings) as registry`. Only `find` and `register` check rights."""
+
+    def __init__(
+        self,
+        data_dir: Path,
+        settings: MeshSettings | None = None,
+        *,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.settings = settings or MeshSettings()
+        self._data_dir = data_dir
+        self._workers: dict[str, Worker] = {}
+        self._by_home: dict[Home, Worker] = {}
+        self._tenant_sizes: Counter[str] = Counter()
+        self._restored: set[str] = set()
+        """The workers that were loaded from disk and have not been heard from since."""
+        self._turns: WeakValueDictionary[Home, asyncio.Lock] = WeakValueDictionary()
+        self._drafted: set[str] = set()
+        self._subscribers: builtins.list[Callable[[Worker], object]] = []
+        self._claims = Claims(self._released)
+        self._silence = Silence(self.settings.heartbeat_timeout, self._fell_silent, clock)
+
+    async def __aenter__(self) -> Self:
+        self._store = store = await asyncio.to_thread(MeshStore, self._data_dir)
+        try:
+            workers = await asyncio.to_thread(store.load, "workers", Worker)
+            self.pools = Pools(store, await asyncio.to_thread(store.load, "pools", WorkerPool), self.wake)
+        except BaseException:
+            await store.close()
+            raise
+        self.placement = Placement(self._workers, self.pools, self._claims)
+        for worker in map(changes.without_claims, workers):
+            self._add(worker)
+            self._silence.heard(worker.worker_id)
+            self._settle(worker)
+        self._restored.update(self._workers)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._silence.close()
+        await self._store.close()
+
+    def configure(self, settings: MeshSettings) -> None:
+        self.settings = settings
+        self._silence.set_timeout(settings.heartbeat_timeout)
+
+    def subscribe(self, on_change: Callable[[Worker], object]) -> Callable[[], None]:
+        """Calls back after each change to a worker but `last_seen` and its load. Returns the way to stop.
+
+        A deleted worker is reported as OFFLINE, and `get` no longer has it.
+        """
+        self._subscribers.append(on_change)
+        return lambda: self._subscribers.remove(on_change)
+
+    def get(self, worker_id: str) -> Worker | None:
+        return self._workers.get(worker_id)
+
+    def find(self, worker_id: str, grant: Grant | None = None) -> Worker:
+        worker = self._workers.get(worker_id)
+        if worker is None or not (grant is None or permissions.may_see(grant, worker)):
+            raise permissions.unknown_worker(worker_id)
+        return worker
+
+    def list(self, tenant_id: str | None = None, application_id: str | None = None) -> builtins.list[Worker]:
+        """In the order of their ids, which is the order of first registration. None stands for all."""
+        return [
+            worker
+            for _, worker in sorted(self._workers.items())
+            if tenant_id in (None, worker.tenant_id) and application_id in (None, worker.application_id)
+        ]
+
+    async def register(self, registration: Registration, grant: Grant) -> Worker:
+        home, now_ms = permissions.home_of(grant, registration), _now_ms()
+        async with self._turn(home):
+            worker = self._by_home.get(home) or self._newcomer(home, grant)
+            permissions.check_may_replace(grant, worker)
+            await self._commit(worker, lambda worker: changes.register(worker, registration, grant, now_ms))
+        return worker
+
+    def heartbeat(self, worker_id: str, beat: Heartbeat) -> Worker:
+        worker = self.find(worker_id)
+        changed = changes.heartbeat(worker, beat)
+        self._heard(worker)
+        if changed:
+            self._changed(worker)
+        else:
+            changes.settle(worker)
+        return worker
+
+    async def drain(self, worker_id: str, by: Actor = "manager") -> Worker:
+        async with self._turn(_home(worker := self.find(worker_id))):
+            await self._commit(self.find(worker_id), lambda worker: changes.drain(worker, by), listen=False)
+        return worker
+
+    async def recover(self, worker_id: str, by: Actor = "manager") -> Worker:
+        async with self._turn(_home(worker := self.find(worker_id))):
+            restored = worker_id in self._restored
+            await self._commit(
+                self.find(worker_id), lambda worker: changes.recover(worker, by, restored=restored)
+            )
+        return worker
+
+    def reconcile(self, worker_id: str, reconciliation: Reconciliation) -> Reconciled:
+        """A claim stands if both sides have it. Every other, the worker's or the server's, is fenced."""
+        worker, known = self.find(worker_id), dict.fromkeys(reconciliation.known_claims)
+        worker.lifecycle, worker.health = lifecycle.after(worker, "reconcile"), reconciliation.health
+        standing = [claim_id for claim_id in worker.claims if claim_id in known]
+        stale = [claim_id for claim_id in known if self._claims.get(worker_id, claim_id) is None]
+        lost = [claim_id for claim_id in worker.claims if claim_id not in known]
+        self._heard(worker)
+        self._fence(worker, lost, "reconciled")
+        return Reconciled(standing, stale + lost, worker)
+
+    async def delete(self, worker_id: str) -> Worker:
+        async with self._turn(home := _home(self.find(worker_id))):
+            worker = self.find(worker_id)
+            await self._write(worker, None)
+            del self._workers[worker_id], self._by_home[home]
+            self._tenant_sizes[worker.tenant_id] -= 1
+            self._restored.discard(worker_id)
+            worker.lifecycle = "OFFLINE"
+            self._fence(worker, worker.claims, "deleted")
+        return worker
+
+    def choose(self, workload: Workload, where: Where = None) -> Worker | None:
+        """The best eligible worker. It stays so until the caller next awaits."""
+        return self.placement.choose(workload, where)
+
+    async def wait_for(self, workload: Workload, where: Where = None) -> Worker:
+        """`choose`, as soon as there is one. Call `wake` when the answer of `where` may have changed."""
+        return await self.placement.wait_for(workload, where)
+
+    def wake(self) -> None:
+        self.placement.wake()
+
+    def claim(
+        self, worker_id: str, request_id: str, fencing_token: int, workload: Workload, on_fenced: OnFenced
+    ) -> Claim:
+        """Counts a lease against the worker, which must be eligible. `on_fenced` is called at most once."""
+        worker = self.find(worker_id)
+        if obstacle := self.placement.obstacle(workload, worker):
+            message = f"the worker {worker.name!r} cannot take this: {obstacle.reason}"
+            raise Conflict(message, code="worker_not_eligible")
+        pool = self.placement.pool_of(workload)
+        claim = self._claims.add(f"{request_id}@{fencing_token}", worker, workload, pool, on_fenced)
+        self._settle(worker)
+        return claim
+
+    def holds(self, worker_id: str, claim_id: str) -> bool:
+        """Whether what the worker sends under this claim still counts."""
+        return self._claims.get(worker_id, claim_id) is not None
+
+    def fence(self, worker_id: str) -> None:
+        """Ends all claims of a worker that is known to be cut off, without waiting for its silence."""
+        if (worker := self._workers.get(worker_id)) and worker.claims:
+            self._fence(worker, worker.claims, "disconnected")
+
+    def _newcomer(self, home: Home, grant: Grant) -> Worker:
+        tenant_id, application_id, name = home
+        if self._tenant_sizes[tenant_id] >= TENANT_WORKERS:
+            message = f"a tenant can have at most {TENANT_WORKERS} workers; delete those that are gone"
+            raise QueueFull(message, code="too_many_workers")
+        return Worker(
+            worker_id=f"w-{time.time_ns() // 1000:013x}{secrets.token_hex(4)}",
+            tenant_id=tenant_id,
+            application_id=application_id,
+            name=name,
+            registered_by=permissions.registrant(grant),
+        )
+
+    def _add(self, worker: Worker) -> None:
+        self._workers[worker.worker_id] = self._by_home[_home(worker)] = worker
+        self._tenant_sizes[worker.tenant_id] += 1
+
+    def _turn(self, home: Home) -> asyncio.Lock:
+        return self._turns.setdefault(home, asyncio.Lock())
+
+    async def _commit(self, worker: Worker, change: Callable[[Worker], None], *, listen: bool = True) -> None:
+        change(draft := copy.copy(worker))
+        changes.settle(draft)
+        await self._write(worker, draft)
+        change(worker)
+        if worker.worker_id not in self._workers:
+            self._add(worker)
+        if listen:
+            self._silence.heard(worker.worker_id)
+        self._changed(worker)
+
+    async def _write(self, worker: Worker, draft: Worker | None) -> None:
+        self._drafted.add(worker_id := worker.worker_id)
+        try:
+            await self._store.write("workers", worker_id, draft)
+        finally:
+            # If the caller goes on to change memory, that is saved in place of this.
+            self._drafted.remove(worker_id)
+            self._save(worker_id)
+
+    def _save(self, worker_id: str) -> None:
+        if worker_id not in self._drafted:
+            self._store.save("workers", worker_id, self._workers.get(worker_id))
+
+    def _heard(self, worker: Worker) -> None:
+        worker.last_seen = _now_ms()
+        self._silence.heard(worker.worker_id)
+        self._restored.discard(worker.worker_id)
+
+    def _fell_silent(self, worker_id: str) -> None:
+        worker = self._workers[worker_id]
+        worker.lifecycle, worker.health = lifecycle.after(worker, "silence"), "UNHEALTHY"
+        logger.warning("The worker %r has gone silent and is OFFLINE.", worker.name)
+        self._fence(worker, worker.claims, "silence")
+
+    def _fence(self, worker: Worker, claim_ids: builtins.list[str], reason: FenceReason) -> None:
+        claims = self._claims.withdraw(worker, claim_ids, reason)
+        self._changed(worker)
+        if any(claim.pool for claim in claims):
+            self.wake()
+        announce(claims, reason)
+
+    def _released(self, claim: Claim) -> None:
+        worker = claim.worker
+        self._settle(worker)
+        if worker.lifecycle == "OFFLINE":
+            self._changed(worker)
+        # Room in a pool is room on every one of its workers.
+        self.placement.wake(None if claim.pool else worker)
+
+    def _settle(self, worker: Worker) -> None:
+        changes.settle(worker)
+        self.placement.update(worker)
+        if worker.lifecycle == "OFFLINE":
+            self._silence.forget(worker.worker_id)
+
+    def _changed(self, worker: Worker) -> None:
+        self._settle(worker)
+        self._save(worker.worker_id)
+        self.placement.wake(worker)
+        for on_change in tuple(self._subscribers):
+            try:
+                on_change(worker)
+            except Exception:
+                logger.exception("A subscriber failed on a change to the worker %r", worker.name)
+
+
+def _home(worker: Worker) -> Home:
+    return worker.tenant_id, worker.application_id, worker.name
+
+
+def _now_ms() -> int:
+    return time.time_ns() // 1_000_000

@@ -1,0 +1,50 @@
+"""The `[mesh]` table, which a server reads, and the `[worker]` table, which a worker reads."""
+
+from pathlib import Path
+from typing import Annotated, Final
+
+import msgspec
+from msgspec import Meta
+
+from slotwise.mesh.records import CONCURRENCY, Labels, Name, Names, Runtime, amounts
+from slotwise.units import Seconds
+
+JOIN_SECRET_VARIABLE: Final = "SLOTWISE_JOIN_SECRET"
+
+
+class MeshSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    heartbeat_interval: Seconds = Seconds(10)
+    """How often workers are asked to send a heartbeat."""
+    heartbeat_timeout: Seconds = Seconds(30)
+    """The silence after which a worker is OFFLINE and its claims are fenced."""
+    join_secret: str | None = None
+    """What a worker shows to get its first grant. Loading fills it from the variable or the file."""
+    join_secret_file: Path | None = None
+    join_tenant: Name = "default"
+    join_application: Name = "default"
+    join_capabilities: Names = ()
+    """Each NAME here becomes `worker:capability:NAME` in the grant of a worker that joins."""
+
+    def __post_init__(self) -> None:
+        if self.heartbeat_interval <= 0:
+            raise ValueError("`heartbeat_interval` must be positive")
+        if self.heartbeat_timeout <= self.heartbeat_interval:
+            raise ValueError("`heartbeat_timeout` must be longer than `heartbeat_interval`")
+        if self.join_secret is not None and not self.join_secret.strip():
+            raise ValueError("`join_secret` is empty; leave it out to let no worker join by a secret")
+
+
+class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: Name | None = None
+    """By default, the machine's host name."""
+    runtime: Runtime = "process"
+    labels: Labels = {}
+    capabilities: Names = ()
+    """Declared here, and in effect once the worker's grant lists them."""
+    resource_profile: dict[Name, float | str] = {}
+    """Numbers, or sizes such as "64GiB". `records.amounts` turns them all into numbers."""
+    max_ops: Annotated[int, Meta(ge=0, le=CONCURRENCY)] | None = None
+    """The ops that run at once. By default, one for each processor core."""
+
+    def __post_init__(self) -> None:
+        amounts(self.resource_profile, "resource_profile")
