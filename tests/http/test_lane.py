@@ -17,6 +17,7 @@ from tests.http.twins import Twin, read_answers
 ASK = {"resource_id": "roomy", "logical_agent_id": "a"}
 BODY = json.dumps(ASK).encode()
 PLAIN = post("enqueue", ASK)
+AIOHTTP_ONLY = ("date", "server", "x-request-id")
 CHUNKS = b"5\r\n%s\r\n%x\r\n%s\r\n0\r\n\r\n" % (BODY[:5], len(BODY) - 5, BODY[5:])
 
 
@@ -122,7 +123,7 @@ def gist(answer):
     return (
         answer.status,
         answer.body,
-        {k: v for k, v in answer.headers.items() if k not in ("date", "server")},
+        {k: v for k, v in answer.headers.items() if k not in AIOHTTP_ONLY},
     )
 
 
