@@ -18,6 +18,8 @@ modules = Extension(
 directives = {"language_level": 3, "auto_pickle": False, "autotestdict": False}
 setup(
     libraries=[("slotwise", {"sources": sources, "cflags": FLAGS, "obj_deps": {"": headers}})],
-    ext_modules=cythonize(modules, build_dir="build/cython", include_path=["src"], compiler_directives=directives),
+    ext_modules=cythonize(
+        modules, build_dir="build/cython", include_path=["src"], compiler_directives=directives
+    ),
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

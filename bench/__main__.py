@@ -6,12 +6,14 @@ import importlib
 from bench import report
 from bench.harness import ROOT
 
-SUITES = ("core", "admission", "handoff", "scale", "gateway", "interactive", "logs", "jobs")
+SUITES = ("core", "admission", "handoff", "scale", "gateway", "interactive", "affinity", "logs", "jobs", "mesh", "workers")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default"
+    )
     parser.add_argument("--quick", action="store_true", help="small sizes, to see that it works")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):

@@ -14,7 +14,16 @@ from functools import partial
 from typing import Any
 
 from bench.harness import LOAD_CORE, Row, alternate, cpu_seconds, pinned
-from bench.peers.servers import CAPACITY, KEYS, Redis, etcd_server, program, redis_server, scratch, slotwise_server
+from bench.peers.servers import (
+    CAPACITY,
+    KEYS,
+    Redis,
+    etcd_server,
+    program,
+    redis_server,
+    scratch,
+    slotwise_server,
+)
 
 CONNECTIONS = 64
 BATCH = 32
@@ -43,8 +52,9 @@ local serial = %d
 request = function()
   serial = serial + 1
   local key = string.format("lock%%012d", serial)
-  return wrk.format("POST", nil, nil, '{"compare":[{"key":"' .. key .. '","target":"CREATE","create_revision":0}],'
-    .. '"success":[{"request_put":{"key":"' .. key .. '","value":"YmVuY2g=","lease":"%s"}}]}')
+  local compare = '"compare":[{"key":"' .. key .. '","target":"CREATE","create_revision":0}]'
+  local success = '"success":[{"request_put":{"key":"' .. key .. '","value":"YmVuY2g=","lease":"%s"}}]'
+  return wrk.format("POST", nil, nil, "{" .. compare .. "," .. success .. "}")
 end
 """
 
@@ -107,7 +117,13 @@ def check_redis_scheduler(server: Redis, enqueue: list[str]) -> int:
     holders = [call(*enqueue) for _ in range(CAPACITY)]
     plain, urgent = call(*enqueue), call(*enqueue[:-1], "100")
     released = call(*enqueue[:-3], "release", *holders[0][1:3])
-    observed = [*{reply[0] for reply in holders}, plain[0], urgent[2], released, server.client.hget(urgent[1], "state")]
+    observed = [
+        *{reply[0] for reply in holders},
+        plain[0],
+        urgent[2],
+        released,
+        server.client.hget(urgent[1], "state"),
+    ]
     if observed != ["admitted", "queued", 1, ["released"], "RUNNING"]:
         raise RuntimeError(f"the Redis scheduler answered {observed}")
     return CAPACITY + 1

@@ -49,7 +49,7 @@ def releases(admissions: list[Command]) -> list[Command]:
 
 
 class Pipeline:
-    """Each step is one commit of 32 whole cycles: it releases the 32 holders, and enqueues 32 that are admitted."""
+    """A step is one commit of 32 whole cycles: it releases 32 holders, and enqueues 32 that are admitted."""
 
     def __init__(self, scheduler: slotwise.Scheduler | BTreeScheduler) -> None:
         self._scheduler, self._holders = scheduler, scheduler.batch([ENQUEUE] * BATCH)
@@ -65,7 +65,7 @@ def cycle(scheduler: slotwise.Scheduler | BTreeScheduler) -> None:
 
 
 class Backlog:
-    """Keeps `depth` requests waiting. Each step enqueues 32, releases 32, and claims the 32 that this admits."""
+    """Keeps `depth` requests waiting. A step enqueues 32, releases 32, and claims the 32 admitted."""
 
     def __init__(self, scheduler: slotwise.Scheduler, depth: int, distinct_bases: bool) -> None:
         self._scheduler, self._depth, self._distinct = scheduler, depth, distinct_bases
@@ -115,7 +115,9 @@ def microseconds_per_cycle(step: Callable[[], None], steps: int) -> float:
 
 def against_btree(steps: int, rounds: int, two_commits: bool) -> Row:
     with native() as ours, baseline() as theirs:
-        step, peer_step = (partial(cycle, each) if two_commits else Pipeline(each).step for each in (ours, theirs))
+        step, peer_step = (
+            partial(cycle, each) if two_commits else Pipeline(each).step for each in (ours, theirs)
+        )
         samples = alternate(
             {
                 "native": lambda: 1e6 / microseconds_per_cycle(step, 6 * steps),

@@ -1,6 +1,6 @@
 """From a release in one process until a waiter in another holds the slot, against Redis's LPUSH to BLPOP.
 
-Both sides are Python, Redis through redis-py with hiredis. Nothing is pinned, since three processes take part.
+Both sides are Python, Redis through redis-py with hiredis. Nothing is pinned: three processes take part.
 """
 
 import multiprocessing
@@ -39,7 +39,9 @@ def wait_in_redis(pipe: Connection, port: int) -> None:
             pipe.send(held_at)
 
 
-def median_us(pipe: Connection, hold: Callable[[], Callable[[], object]], waiting: Callable[[], object], count: int) -> float:
+def median_us(
+    pipe: Connection, hold: Callable[[], Callable[[], object]], waiting: Callable[[], object], count: int
+) -> float:
     delays = []
     for _ in range(count):
         release = hold()
@@ -91,4 +93,13 @@ def run(quick: bool = False) -> list[Row]:
         for pipe, waiter in zip(pipes, waiters, strict=True):
             pipe.send(False)
             waiter.join()
-    return [Row("Hand-off to another process, median", samples["slotwise"], samples["redis"], "µs", "Redis BLPOP", "<= 3")]
+    return [
+        Row(
+            "Hand-off to another process, median",
+            samples["slotwise"],
+            samples["redis"],
+            "µs",
+            "Redis BLPOP",
+            "<= 3",
+        )
+    ]

@@ -47,27 +47,17 @@ def slotwise(config: str, durability: str = "disk", core: int | None = None) -> 
 
 
 def real_config(*names: str, runners: str = "", more: str = "") -> str:
-    model = f'source = "{real_model()}"\nparallel = {SLOTS}\nnum_ctx = {CONTEXT}\nnum_threads = {THREADS}\n{more}\n'
+    model = f'source = "{real_model()}"\nparallel = {SLOTS}\nnum_ctx = {CONTEXT}\n'
+    model += f"num_threads = {THREADS}\n{more}\n"
     tables = "".join(f"[models.{name}]\n{model}" for name in names)
     return f'[runners]\nexecutable = "{real_llama_server()}"\n{runners}\n{tables}'
 
 
 @contextlib.contextmanager
-def llama_server() -> Iterator[Serving]:
+def llama_server(*more_flags: object) -> Iterator[Serving]:
     port = free_port()
-    flags = [
-        "-m",
-        real_model(),
-        "-np",
-        SLOTS,
-        "-c",
-        SLOTS * CONTEXT,
-        "-t",
-        THREADS,
-        "--jinja",
-        "--port",
-        port,
-    ]
+    flags = ["-m", real_model(), "-np", SLOTS, "-c", SLOTS * CONTEXT, "-t", THREADS, "--jinja"]
+    flags += ["--port", port, *more_flags]
     with running([real_llama_server(), *flags], port=port, stderr=subprocess.DEVNULL) as process:
         yield Serving(wait_until_healthy(f"http://127.0.0.1:{port}"), process.pid)
 

@@ -65,7 +65,9 @@ def chart(rows: list[Row], path: Path) -> None:
         axes.barh(place, row.value - 1, left=1, color=COLOURS[row.met])
         axes.plot([low, high], [place, place], color="black", linewidth=1)
         axes.annotate(f" {figure(row.value)} {row.target}", (max(high, 1), place), va="center", fontsize=9)
-    axes.set_yticks(range(len(rows)), [f"{row.name}\n{row.unit}, over {row.peer_name}" for row in rows], fontsize=8)
+    axes.set_yticks(
+        range(len(rows)), [f"{row.name}\n{row.unit}, over {row.peer_name}" for row in rows], fontsize=8
+    )
     axes.set(xscale="log", xlabel="Slotwise over its peer, medians of one run")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.margins(x=0.2)

@@ -88,7 +88,9 @@ def churn(cycles: int, depth: int) -> tuple[list[int], list[int], float]:
                 started = time.perf_counter()
                 queued = scheduler.batch([ENQUEUE] * BATCH + releases(holders))[:BATCH]
                 longest_s = max(longest_s, time.perf_counter() - started)
-                claims = [{"op": "get", "inference_request_id": each["inference_request_id"]} for each in queued]
+                claims = [
+                    {"op": "get", "inference_request_id": each["inference_request_id"]} for each in queued
+                ]
                 started = time.perf_counter()
                 holders = scheduler.batch(claims)
                 longest_s = max(longest_s, time.perf_counter() - started)
@@ -103,7 +105,9 @@ def steady_state(cycles: int, depth: int) -> list[Row]:
     after = f"after {cycles:,} cycles with {depth:,} waiting"
     return [
         Row(f"File {after}", [file_bytes[-1] / MIB], [file_bytes[4] / MIB], "MiB", "halfway", "<= 1.02"),
-        Row(f"Memory {after}", [memory_bytes[-1] / MIB], [memory_bytes[4] / MIB], "MiB", "halfway", "<= 1.02"),
+        Row(
+            f"Memory {after}", [memory_bytes[-1] / MIB], [memory_bytes[4] / MIB], "MiB", "halfway", "<= 1.02"
+        ),
         Row("Longest commit of that run", [longest_s * 1000], [], "ms", target="<= 50"),
     ]
 
@@ -112,10 +116,14 @@ def idling(waiters: int, seconds: float) -> Row:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     body = json.dumps({"resource_id": "gpu", "logical_agent_id": "bench"})
-    request = f"POST /v1/admission/acquire HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    request = (
+        f"POST /v1/admission/acquire HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    )
     with slotwise_server("process") as server, ExitStack() as connections:
         for _ in range(waiters + CAPACITY):
-            connections.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(request.encode())
+            connections.enter_context(socket.create_connection(("127.0.0.1", server.port))).sendall(
+                request.encode()
+            )
         while server.client.status(limit=0).aggregate.queue_depth < waiters:
             time.sleep(0.05)
         before_s = cpu_seconds(server.pid)

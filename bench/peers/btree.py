@@ -1,7 +1,7 @@
 """The in-process peer: a straightforward Python scheduler that keeps its queue in LMDB B-trees.
 
-It takes and answers the same batches of `enqueue` and `release`, each in one unflushed transaction. It does not
-validate, and its aging is not floored, so that one key keeps the order.
+It takes and answers the same batches of `enqueue` and `release`, each in one unflushed transaction. It does
+not validate, and its aging is not floored, so that one key keeps the order.
 """
 
 import secrets
@@ -66,7 +66,9 @@ class BTreeScheduler:
     def _admit(self, txn: Any, resource: Record, now_ms: int) -> dict[str, Record]:
         admitted, cursor, prefix = {}, txn.cursor(self._queue), resource["id"].encode() + b"\0"
         while resource["free"] and cursor.set_range(prefix) and cursor.key().startswith(prefix):
-            request = admitted[cursor.value().decode()] = self._get(txn, self._requests, cursor.value().decode())
+            request = admitted[cursor.value().decode()] = self._get(
+                txn, self._requests, cursor.value().decode()
+            )
             cursor.delete()
             resource["token"] += 1
             request["state"] = "RUNNING"

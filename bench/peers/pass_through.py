@@ -1,4 +1,4 @@
-"""The least that an aiohttp proxy can do, on uvloop and with no access log: `pass_through.py PORT UPSTREAM`."""
+"""The least an aiohttp proxy can do, on uvloop, with no access log: `pass_through.py PORT UPSTREAM`."""
 
 import asyncio
 import sys

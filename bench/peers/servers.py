@@ -33,7 +33,9 @@ def program(name: str, package: str | None = None) -> str:
 
     async def install() -> None:
         machine = rattler.VirtualPackage.detect()
-        await rattler.install(await rattler.solve(["conda-forge"], [package], virtual_packages=machine), prefix)
+        await rattler.install(
+            await rattler.solve(["conda-forge"], [package], virtual_packages=machine), prefix
+        )
 
     asyncio.run(install())
     return str(prefix / "bin" / name)
@@ -59,7 +61,9 @@ def slotwise_server(durability: str) -> Iterator[Slotwise]:
     with scratch() as folder:
         port = free_port()
         command = [sys.executable, "-m", "slotwise", "serve", "--data-dir", folder, "--port", port]
-        with running([*command, "--durability", durability], port=port, core=SERVER_CORE, stderr=subprocess.DEVNULL) as process:
+        with running(
+            [*command, "--durability", durability], port=port, core=SERVER_CORE, stderr=subprocess.DEVNULL
+        ) as process:
             with slotwise.Client(f"127.0.0.1:{port}", token="") as anonymous:
                 anonymous.status()
             with slotwise.Client(f"127.0.0.1:{port}", data_dir=folder) as client:
@@ -75,18 +79,31 @@ class Redis:
 
     def install_scheduler(self) -> list[str]:
         """Sets up the resource, and returns the command that enqueues one request."""
-        self.client.hset(KEYS[0], mapping={"capacity": CAPACITY, "busy": 0, "max_queue": MAX_QUEUE, "alarm": 0})
+        self.client.hset(
+            KEYS[0], mapping={"capacity": CAPACITY, "busy": 0, "max_queue": MAX_QUEUE, "alarm": 0}
+        )
         self.client.rpush(KEYS[3], *range(CAPACITY))
         return ["EVALSHA", self.client.script_load(SCRIPT), str(len(KEYS)), *KEYS, "enqueue", "bench", "0"]
 
 
 @contextlib.contextmanager
-def redis_server(appendfsync: str | None, folder: Path | None = None, core: int | None = SERVER_CORE) -> Iterator[Redis]:
+def redis_server(
+    appendfsync: str | None, folder: Path | None = None, core: int | None = SERVER_CORE
+) -> Iterator[Redis]:
     """It never rewrites its log or takes a snapshot by itself, which is in its favour."""
     with scratch() as fresh:
         port = free_port()
         command = [program("redis-server", "redis-server"), "--bind", "127.0.0.1", "--port", port]
-        command += ["--dir", folder or fresh, "--logfile", "redis.log", "--save", "", "--auto-aof-rewrite-percentage", 0]
+        command += [
+            "--dir",
+            folder or fresh,
+            "--logfile",
+            "redis.log",
+            "--save",
+            "",
+            "--auto-aof-rewrite-percentage",
+            0,
+        ]
         if appendfsync:
             command += ["--appendonly", "yes", "--appendfsync", appendfsync]
         with (

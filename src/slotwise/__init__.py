@@ -5,20 +5,25 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-# `__init__.pyi` says the same for type checkers, and stubtest keeps the two alike.
+# `__init__.pyi` says the same to type checkers, and a test keeps the two alike.
 _EXPORTS = {
-    "admission.scheduler": "Scheduler AsyncScheduler",
-    "admission.holding": "HeldLease AsyncHeldLease",
+    "admission.holding": "AsyncHeldLease HeldLease",
+    "admission.scheduler": "AsyncScheduler Scheduler",
     "admission.types": "Admitted Explanation Lease Outcome Policy RecoveryReport Resource Status Usage",
-    "client.admission": "Client AsyncClient",
-    "errors": "SlotwiseError InvalidInput Unauthenticated Forbidden NotFound Conflict LeaseLost NotAdmitted"
-    " TooLarge QueueFull RunnerError Unavailable StorageError",
-    "runners.manager": "RunnerManager",
+    "client.admission": "AsyncClient Client",
+    "client.mesh": "AsyncMeshClient AsyncWorkerClient AsyncWorkerPoolClient MeshClient WorkerClient"
+    " WorkerPoolClient",
+    "errors": "Conflict Forbidden InvalidInput LeaseLost NotAdmitted NotFound QueueFull RunnerError"
+    " SlotwiseError StorageError TooLarge Unauthenticated Unavailable",
     "jobs.job": "Job",
+    "jobs.problems": "InvalidDefinition",
+    "jobs.settings": "JobSettings",
+    "runners.manager": "RunnerManager",
+    "runners.settings": "RunnerSettings",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 
-__all__ = sorted(_HOMES)  # noqa: PLE0605
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -39,4 +39,19 @@ JOB_OPS: Final = 10_000
 
 TIMELINE_SPANS: Final = 5_000
 # The upper bounds of a resource's histogram of waits. Its counts are stored, so these never change.
-WAIT_BUCKETS_MS: Final = (1, 10, 50, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 30_000, 60_000, 300_000, 1_800_000)
+WAIT_BUCKETS_MS: Final = (
+    1,
+    10,
+    50,
+    100,
+    250,
+    500,
+    1_000,
+    2_500,
+    5_000,
+    10_000,
+    30_000,
+    60_000,
+    300_000,
+    1_800_000,
+)

@@ -1,6 +1,7 @@
 """Group commit: whoever gets the next turn at the ledger decides every call that is pending."""
 
 import contextlib
+import io
 import math
 import os
 import select
@@ -35,11 +36,12 @@ class Committer:
         self.inherited = False
         """True in a forked child, which needs a committer of its own."""
         self._deliver = deliver
+        self._retries: list[Call] = []
         self._refusal: SlotwiseError | None = None
         self._closing = self._is_open = False
         self._alarm_ms: int | None = None
         self._wake_at = math.inf
-        self._nudges = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", buffering=0)  # noqa: SIM115
+        self._nudges = io.FileIO(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+")
         self._epoll = select.epoll()
         # The thread keeps the first turn until the ledger is open.
         self._turn = threading.Lock()
@@ -74,8 +76,8 @@ class Committer:
         os.eventfd_write(self._nudges.fileno(), 1)
 
     def _take_pending(self) -> list[Call]:
-        pending = self.pending
-        return [pending.popleft() for _ in range(len(pending))]
+        calls, self._retries, pending = self._retries, [], self.pending
+        return calls + [pending.popleft() for _ in range(len(pending))]
 
     def _take_turn(self, *, quick: bool = False, leaving: bool = False) -> None:
         """Entered with the write lock, which it gives back before it does anything slow."""
@@ -91,6 +93,8 @@ class Committer:
             self.nudge()
         except BaseException as cause:
             self._deliver(self.ledger.recover(calls, cause))
+            # Nobody else would ever give back the slot of an admission that nobody heard of.
+            self._retries += [call for call in calls if call.op == "abandon"]
             self._set_timer(None, RETRY_S)
             if not isinstance(cause, Exception):
                 raise

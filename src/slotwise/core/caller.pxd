@@ -1,5 +1,9 @@
 cimport cython
 
+# The base score of the `batch` class: a day of aging below everything else.
+cdef enum:
+    BATCH_SCORE = -86_400
+
 
 @cython.final
 cdef class Caller:

@@ -2,13 +2,12 @@
 
 cimport cython
 
-# The base score of the `batch` class: a day of aging below everything else.
-BATCH_BASE = -86_400
+BATCH_BASE = BATCH_SCORE
 
 
 @cython.final
 cdef class Caller:
-    """The identity and the bounds under which a command runs. A grant has one; `caller.pyi` explains the fields."""
+    """The identity and the bounds under which a command runs. `caller.pyi` explains the fields."""
 
     def __init__(
         self,

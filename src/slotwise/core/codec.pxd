@@ -12,6 +12,7 @@ cdef class Writer:
     cdef int item(self, int tag, uint64_t value) except -1
     cdef int blob(self, int tag, const char* data, Py_ssize_t size) except -1
     cdef int text(self, int tag, str value) except -1
+    cdef int json(self, int tag, object value) except -1
     cdef Py_ssize_t open(self, int tag) except -1
     cdef Py_ssize_t close(self, Py_ssize_t start) except -1
     cdef bytes take(self)

@@ -9,6 +9,8 @@ from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.string cimport memcpy, memmove
 
+import orjson
+
 cdef enum:
     VARINT_BYTES = 10
 
@@ -58,6 +60,10 @@ cdef class Writer:
             return 0
         cdef const char* data = PyUnicode_AsUTF8AndSize(value, &size)
         return self.blob(tag, data, size)
+
+    cdef int json(self, int tag, object value) except -1:
+        cdef bytes text = orjson.dumps(value)
+        return self.blob(tag, text, len(text))
 
     cdef Py_ssize_t open(self, int tag) except -1:
         """Starts a field that holds more fields. Pass the result to `close`."""

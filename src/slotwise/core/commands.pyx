@@ -1,4 +1,4 @@
-"""The commands on requests that answer at once. Each checks its caller and its fields, then applies a rule."""
+"""The commands on requests that answer at once. Each checks its caller and fields, then applies a rule."""
 
 from cpython.unicode cimport PyUnicode_DecodeASCII
 from libc.stdint cimport INT64_MAX, int64_t
@@ -68,7 +68,8 @@ cdef int check_room(Resource resource, Request request) except -1:
         message = f"slots is {request.slots}, and {resource.id!r} has only {resource.capacity}"
         raise InvalidInput(message, code="too_many_slots")
     if resource.queue.depth >= resource.max_queue and not runs_at_once(resource, request):
-        raise QueueFull(f"the queue of {resource.id!r} is at its max_queue of {resource.max_queue}; retry later")
+        message = f"the queue of {resource.id!r} is at its max_queue of {resource.max_queue}; retry later"
+        raise QueueFull(message)
     return 0
 
 
@@ -236,7 +237,7 @@ cdef dict batch(State state, Fields fields):
     if not isinstance(commands, list):
         raise InvalidInput("commands must be a list of objects", code="invalid_field")
     if len(commands) > limits.BATCH_COMMANDS:
-        raise TooLarge(f"a batch holds at most {limits.BATCH_COMMANDS} commands, not {len(commands)}; split it")
+        raise TooLarge(f"a batch holds at most {limits.BATCH_COMMANDS} commands, not {len(commands)}")
     for body in <list>commands:
         try:
             each.load(body)

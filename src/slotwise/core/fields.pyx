@@ -1,4 +1,4 @@
-"""The body of a command, sorted by field in one pass, and checked as each field is read. Null means absent."""
+"""The body of a command, sorted by field in one pass, and checked as it is read. Null means absent."""
 
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
@@ -20,9 +20,9 @@ cdef extern from *:
 cdef tuple NAMES = tuple(
     """
     op inference_request_id owner_id logical_agent_id resource_id model priority dependency holder mission_id
-    assignment_id execution_id estimated_input_tokens max_output_tokens lease_duration_ms queue_wait_timeout_ms
-    slots preemptible lease_id state usage error_message fencing_token preempt_cost now_ms wait_ms ignore_yield
-    limit since_ms commands settings policy replace
+    assignment_id execution_id estimated_input_tokens max_output_tokens lease_duration_ms
+    queue_wait_timeout_ms slots preemptible lease_id state usage error_message fencing_token preempt_cost
+    now_ms wait_ms ignore_yield limit since_ms commands settings policy replace
     """.split()
 )
 assert len(NAMES) == FIELD_COUNT

@@ -1,8 +1,8 @@
-"""Makes requests, holders and endings of a command's fields. It changes no state, so a refusal leaves no trace."""
+"""Makes requests, holders and endings of a command's fields. A refusal here leaves no trace."""
 
 from libc.stdint cimport int64_t
 
-from slotwise.core.caller cimport Caller
+from slotwise.core.caller cimport BATCH_SCORE, Caller
 from slotwise.core.fields cimport Field, flag_at, name_at, number_at
 from slotwise.core.request cimport (
     COMPLETED,
@@ -17,7 +17,6 @@ from slotwise.core.request cimport (
 import reprlib
 
 from slotwise import limits
-from slotwise.core.caller import BATCH_BASE
 from slotwise.errors import Forbidden, InvalidInput, NotFound
 
 cdef int64_t max_priority = limits.PRIORITY, max_count = limits.COUNT
@@ -80,7 +79,7 @@ cdef int take_default_priority(Request request, object default) except -1:
     elif default == "verification":
         request.flags = IS_VERIFICATION
     else:
-        request.base = BATCH_BASE if default == "batch" else default
+        request.base = BATCH_SCORE if default == "batch" else default
     return 0
 
 

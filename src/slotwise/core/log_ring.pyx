@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """One op's newest output, bounded in bytes.
 
 The unit is a record: a run of whole lines with one header. Taking in a chunk is a copy and a count of

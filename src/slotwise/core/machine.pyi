@@ -9,7 +9,13 @@ from slotwise.errors import SlotwiseError
 class Machine:
     slack_bytes: int
     def __init__(
-        self, key: int, host: str, pid: int, start_ticks: int, new_lease_id: Callable[[], str], slack_bytes: int
+        self,
+        key: int,
+        host: str,
+        pid: int,
+        start_ticks: int,
+        new_lease_id: Callable[[], str],
+        slack_bytes: int,
     ) -> None: ...
     @property
     def loaded(self) -> bool: ...

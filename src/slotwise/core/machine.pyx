@@ -19,7 +19,9 @@ import contextlib
 
 from slotwise.errors import SlotwiseError
 
-cdef frozenset READS = frozenset("get watch check verify explain status timeline list_resources get_resource".split())
+cdef frozenset READS = frozenset(
+    ("get", "watch", "check", "verify", "explain", "status", "timeline", "list_resources", "get_resource")
+)
 
 
 @cython.final

@@ -13,7 +13,9 @@ cdef int64_t exact_position = limits.EXACT_POSITION
 cdef dict PLAIN = dict.fromkeys(["status", "inference_request_id"])
 cdef dict IN_QUEUE = PLAIN | {"status": "queued", "position": None}
 cdef dict IN_SLOT = PLAIN | {"status": "admitted", "admitted": None}
-cdef dict ADMITTED = dict.fromkeys(["inference_request_id", "resource_id", "logical_agent_id", "slot", "lease"])
+cdef dict ADMITTED = dict.fromkeys(
+    ["inference_request_id", "resource_id", "logical_agent_id", "slot", "lease"]
+)
 cdef dict LEASE = dict.fromkeys(
     ["owner_id", "lease_id", "fencing_token", "slot", "acquired_at_ms", "expires_at_ms"]
 )

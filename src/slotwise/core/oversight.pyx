@@ -13,11 +13,11 @@ from slotwise import limits
 from slotwise.errors import Conflict, Forbidden, InvalidInput, NotFound, TooLarge
 
 cdef enum:
-    LISTED_BY_DEFAULT = 100
+    USUALLY_LISTED = 100
 
 
 cdef dict status(State state, Fields fields):
-    limit = fields.number(Field.LIMIT, 0, limits.STATUS_QUEUE) if fields.has(Field.LIMIT) else LISTED_BY_DEFAULT
+    limit = fields.number(Field.LIMIT, 0, limits.STATUS_QUEUE) if fields.has(Field.LIMIT) else USUALLY_LISTED
     return views.status(state, fields.caller, limit)
 
 
@@ -25,12 +25,12 @@ cdef dict explain(State state, Fields fields):
     cdef str id = fields.required_name(Field.REQUEST_ID)
     cdef Request request = state.find_for(fields.caller, id)
     if request is None:
-        raise NotFound(f"no request {id!r} is queued, running or in the recent history", code="unknown_request")
+        raise NotFound(f"no request {id!r} is queued, running or in the history", code="unknown_request")
     return views.explanation(state, fields.caller, request)
 
 
 cdef dict recover(State state, Fields fields):
-    """The round has already ended what is due. `now_ms` also ends the caller's leases that will be by then."""
+    """The round has ended what is due. `now_ms` also ends the caller's leases that will be by then."""
     cdef int64_t at_ms = fields.number(Field.NOW_MS, 0, state.now_ms + limits.DURATION_MS)
     cdef Resource resource
     cdef Request request

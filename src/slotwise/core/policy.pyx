@@ -4,6 +4,7 @@
 cimport cython
 from libc.stdint cimport INT64_MAX
 
+from slotwise.core.caller cimport BATCH_SCORE
 from slotwise.core.request cimport (
     BATCH,
     INTERACTIVE,
@@ -13,8 +14,6 @@ from slotwise.core.request cimport (
     PLAIN,
     VERIFICATION,
 )
-
-from slotwise.core.caller import BATCH_BASE
 
 DEFAULTS = {
     "interactive_boost": 100,
@@ -30,8 +29,6 @@ DEFAULTS = {
     "preempt_grace_ms": 5_000,
     "max_preemptions": 16,
 }
-
-cdef int64_t batch_base = BATCH_BASE
 
 
 @cython.final
@@ -61,7 +58,7 @@ cdef class Policy:
             return self.interactive_boost
         if named == "verification":
             return self.verification_boost
-        return batch_base if named == "batch" else named
+        return BATCH_SCORE if named == "batch" else named
 
     cdef int64_t dependency(self, Request request) noexcept:
         return min(request.unblocks * self.dependency_weight, self.dependency_cap)
@@ -85,7 +82,7 @@ cdef class Policy:
             return INTERACTIVE
         if request.flags & IS_VERIFICATION and ceiling >= self.verification_boost:
             return VERIFICATION
-        if request.flags & IS_PREEMPTIBLE or min(request.base, ceiling) <= batch_base:
+        if request.flags & IS_PREEMPTIBLE or min(request.base, ceiling) <= BATCH_SCORE:
             return BATCH
         return PLAIN
 

@@ -34,7 +34,7 @@ cdef class Tally(Logged):
 
 @cython.final
 cdef class Resource(Logged):
-    """Records name it by `key`, which is never reused. `id` is None until its own record has been replayed."""
+    """Records name it by `key`, which is never reused. `id` is None until its own record is replayed."""
 
     def __init__(self, int64_t key):
         self.tally = Tally()
@@ -157,4 +157,5 @@ cdef class Resource(Logged):
         return None
 
     cdef bint serves(self, Caller caller) except -1:
-        return (self.tenant is None or self.tenant == caller.tenant_id or caller.operator) and caller.covers(self.id)
+        cdef bint visible = self.tenant is None or self.tenant == caller.tenant_id or caller.operator
+        return visible and caller.covers(self.id)

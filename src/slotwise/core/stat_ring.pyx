@@ -1,4 +1,3 @@
-# cython: auto_pickle=False, autotestdict=False
 """One op's newest samples, bounded in bytes, packed so that numpy can look at them without a copy."""
 
 from libc.math cimport NAN

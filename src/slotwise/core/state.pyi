@@ -1,10 +1,12 @@
 from typing import final
 
-@final
-class Defaults: ...
+from slotwise.core.log import Logged
 
 @final
-class Peer:
+class Defaults(Logged): ...
+
+@final
+class Peer(Logged):
     @property
     def key(self) -> int: ...
     @property

@@ -68,7 +68,7 @@ cdef class State:
         return None
 
     cdef Request find_for(self, Caller caller, str id):
-        """None if the caller may not know of it. An operator falls back on the first tenant that has the id."""
+        """None if the caller may not know of it. An operator falls back on the first tenant with the id."""
         cdef size_t step = 0
         cdef void* found
         cdef Request best = None, request
@@ -84,12 +84,12 @@ cdef class State:
     cdef bint can_read(self, Caller caller, Request request) except -1:
         if not caller.covers((<Resource>request.resource).id):
             return False
-        if caller.operator:
-            return True
-        return request.origin.tenant == caller.tenant_id and (caller.admin or request.origin.subject == caller.subject)
+        if caller.operator or request.origin.tenant != caller.tenant_id:
+            return caller.operator
+        return caller.admin or request.origin.subject == caller.subject
 
     cdef list resources_of(self, Caller caller):
-        return [resource for _, resource in sorted(self.resources.items()) if (<Resource>resource).serves(caller)]
+        return [each for _, each in sorted(self.resources.items()) if (<Resource>each).serves(caller)]
 
     cdef list all_requests(self):
         """In the order of the log, which is close to that of their indexes and of their memory."""

@@ -33,7 +33,7 @@ cdef list recent_requests(State state, Resource resource, int64_t since_ms):
     return found
 
 
-cdef list views_of(Request request, tuple slots, int64_t started_ms, object ended_ms, str outcome, bint yielded):
+cdef list views_of(Request request, tuple slots, started_ms, ended_ms, str outcome, bint yielded):
     return [
         {
             "resource_id": (<Resource>request.resource).id,
@@ -66,7 +66,8 @@ cdef dict timeline(State state, Fields fields):
     cdef Caller caller = fields.caller
     cdef int64_t since_ms = fields.number(Field.SINCE_MS, 0, INT64_MAX)
     cdef list spans = []
-    resources = [resource_named(state, fields)] if fields.has(Field.RESOURCE_ID) else state.resources_of(caller)
+    cdef bint just_one = fields.has(Field.RESOURCE_ID)
+    resources = [resource_named(state, fields)] if just_one else state.resources_of(caller)
     share = max(1, limits.TIMELINE_SPANS // max(1, len(resources)))
     for resource in resources:
         enough = len(spans) + share

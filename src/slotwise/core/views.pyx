@@ -48,6 +48,7 @@ cdef dict resource_view(Resource resource):
 
 cdef dict totals(State state, Resource resource):
     cdef int64_t* counts = resource.tally.counts
+    cdef int64_t idle_now_ms = state.now_ms - counts[IDLE_SINCE_MS] if counts[IDLE_SINCE_MS] else 0
     return {
         "capacity": resource.capacity,
         "busy_slots": resource.busy_slots,
@@ -67,12 +68,13 @@ cdef dict totals(State state, Resource resource):
         "total_output_tokens": counts[OUTPUT_TOKENS],
         "estimated_tokens_running": resource.running_tokens,
         "estimated_tokens_queued": resource.queue.estimated_tokens,
-        "avoidable_idle_ms": counts[IDLE_MS] + (counts[IDLE_SINCE_MS] and state.now_ms - counts[IDLE_SINCE_MS]),
+        "avoidable_idle_ms": counts[IDLE_MS] + idle_now_ms,
     }
 
 
 cdef dict resource_status(State state, Resource resource):
-    cdef dict view = {"resource_id": resource.id, "state": resource.settings["state"]} | totals(state, resource)
+    cdef dict view = {"resource_id": resource.id, "state": resource.settings["state"]}
+    view |= totals(state, resource)
     view["wait_buckets"] = [resource.tally.counts[bucket] for bucket in range(WAIT_BUCKETS, COUNTERS)]
     return view
 
@@ -159,7 +161,8 @@ cdef str why_waiting(Request request, int64_t ahead):
     if not resource.available:
         return f"{resource.id} is unavailable, and admits nothing"
     if request.slots > slots_for(resource, request.rank):
-        return f"it needs {request.slots} slots, and its class may use {max(0, slots_for(resource, request.rank))}"
+        usable = max(0, slots_for(resource, request.rank))
+        return f"it needs {request.slots} of the slots, and its class may use {usable}"
     if allowance(resource, request) == 0:
         return "its agent or its grant already runs as many requests as it may"
     cause = f"{resource.busy_slots} of {resource.capacity} slots are held"

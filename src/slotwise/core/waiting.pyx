@@ -1,6 +1,6 @@
 """The calls that wait: `acquire`, `get` and `watch`.
 
-A parked call is asked again whenever its request changes, here or in a replayed entry. Its scheduler is listed
+A parked call is asked again whenever its request changes, here or in a replayed entry. Its scheduler is
 among the request's watchers, so that a writer elsewhere knows whom to wake.
 """
 

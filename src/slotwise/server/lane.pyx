@@ -81,7 +81,8 @@ cdef bytes message(bytes head, bytes body):
 cdef bytes refusal(object error, object status=None):
     reply = error_reply(PREFIX, error, status)
     headers = "".join([f"{name}: {value}\r\n" for name, value in reply.headers.items()])
-    return message(f"HTTP/1.1 {reply.status} {reply.reason}\r\n{headers}Content-Length: ".encode(), reply.body)
+    head = f"HTTP/1.1 {reply.status} {reply.reason}\r\n{headers}Content-Length: "
+    return message(head.encode(), reply.body)
 
 
 cdef inline int64_t now_ms() noexcept:
@@ -113,7 +114,9 @@ cdef class Lane:
     cdef int64_t slow_sender_ms, idle_ms
     cdef bint stopped
 
-    def __init__(self, http, desk, gate, slow_sender_ms=limits.SLOW_SENDER_MS, idle_ms=limits.IDLE_CONNECTION_MS):
+    def __init__(
+        self, http, desk, gate, slow_sender_ms=limits.SLOW_SENDER_MS, idle_ms=limits.IDLE_CONNECTION_MS
+    ):
         self.http, self.submit, self.gate, self.loop = http, desk.submit, gate, desk.bind()
         self.connections, self.slow_sender_ms, self.idle_ms = set(), slow_sender_ms, idle_ms
         self._sweep()
@@ -203,9 +206,9 @@ cdef class Connection:
         return self.set_reading(self.can_take() or len(self.unread) < MAX_UNREAD_BYTES)
 
     cdef inline bint can_take(self) noexcept:
-        if self.odd or self.lane.stopped or self.waiting is not None:
+        if self.odd or self.lane.stopped or self.waiting is not None or not self.writing:
             return False
-        return self.writing and self.unanswered < MAX_UNANSWERED and self.unanswered_bytes < MAX_UNANSWERED_BYTES
+        return self.unanswered < MAX_UNANSWERED and self.unanswered_bytes < MAX_UNANSWERED_BYTES
 
     cdef Py_ssize_t take_calls(self, const char* data, Py_ssize_t size) except -1:
         """Submits each whole request at the start of `data`, and returns how many bytes they took."""
@@ -262,9 +265,10 @@ cdef class Connection:
                 return True
         self.host, self.api_key = copy_of(head.host), copy_of(head.api_key)
         self.authorization, self.verdict_until_ms = copy_of(head.authorization), 0
+        gate = self.lane.gate
         try:
-            self.lane.gate.check_site(text_of(self.host), None)
-            self.grant = self.lane.gate.authorize(ADMISSION, text_of(self.authorization), text_of(self.api_key))
+            gate.check_site(text_of(self.host), None)
+            self.grant = gate.authorize(ADMISSION, text_of(self.authorization), text_of(self.api_key))
         except SlotwiseError:
             return False
         self.caller = ANONYMOUS if self.grant is None else self.grant.caller
@@ -319,8 +323,8 @@ cdef class Connection:
                 self.transport.close()
         elif now - self.since_ms > self.lane.slow_sender_ms:
             if self.writing:
-                slow = InvalidInput(f"a request must arrive within {self.lane.slow_sender_ms} ms", code="too_slow")
-                self.write(refusal(slow, 408))
+                limit = f"a request must arrive within {self.lane.slow_sender_ms} ms"
+                self.write(refusal(InvalidInput(limit, code="too_slow"), 408))
                 self.transport.close()
             else:
                 self.transport.abort()

@@ -1,4 +1,4 @@
-"""Why a request waits, and who held the slots. Only the leader knows what a model is doing, so it serves these."""
+"""Why a request waits, and who held the slots. The leader serves these, as it knows the models."""
 
 from aiohttp import web
 
@@ -30,5 +30,8 @@ async def explain(request: web.Request) -> web.Response:
 @routes.get("/v1/timeline")
 async def timeline(request: web.Request) -> web.Response:
     query = request.query
-    body = {"since_ms": number_or_text(query.get("since_ms")), "resource_id": query.get("resource_id") or None}
+    body = {
+        "since_ms": number_or_text(query.get("since_ms")),
+        "resource_id": query.get("resource_id") or None,
+    }
     return json_reply(await run(request, "timeline", body))

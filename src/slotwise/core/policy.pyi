@@ -1,0 +1,8 @@
+"""Only Cython can use this module: see the `.pxd` beside it."""
+
+from typing import final
+
+DEFAULTS: dict[str, int]
+
+@final
+class Policy: ...

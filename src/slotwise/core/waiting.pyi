@@ -1,0 +1,6 @@
+"""Only Cython can use this module: see the `.pxd` beside it."""
+
+from typing import final
+
+@final
+class Waiters: ...
