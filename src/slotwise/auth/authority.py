@@ -35,8 +35,8 @@ class IssuedGrant(NamedTuple):
 class Authority:
     """The issuer and judge of grants. Any number of processes can have one on the same data directory.
 
-    `issue`, `revoke`, `rotate` and `sweep` write to disk, so an event loop leaves them to a thread. `verify`,
-    `check`, `get` and the calls on transient grants never wait, and belong to one thread.
+    `issue`, `renew`, `revoke`, `rotate` and `sweep` write to disk, so an event loop leaves them to a thread.
+    `verify`, `check`, `get` and the calls on transient grants never wait, and belong to one thread.
 
     A **transient** grant is for work that is over in moments and comes by the thousand, such as a job's ops.
     `issue_transient` signs it and stores nothing, and `end` withdraws it by forgetting it. It is honoured
@@ -51,7 +51,7 @@ class Authority:
         self._signed: OrderedDict[str, Grant] = OrderedDict()
         """The tokens whose signatures were found good."""
         self._good_until_ms: dict[str, int] = {}
-        """By id, the grants found unrevoked in the present generation of the store."""
+        """By edition, the grants found unrevoked in the present generation of the store."""
         self._generation = b""
         self._looked_at_ms = -math.inf
 
@@ -78,9 +78,45 @@ class Authority:
         """With a `parent`, the grant is no wider, ends no later, and is revoked with it."""
         if parent is not None and parent.transient:
             raise Forbidden("a grant made for one op cannot be delegated")
-        issued = self._sign(terms, parent, self._store.keys(), context=dict(context or {}), root=root)
+        # A context can bind its holder, so delegating must not shed it.
+        context = {**(parent.context if parent else {}), **(context or {})}
+        issued = self._sign(terms, parent, self._store.keys(), context=context, root=root)
         self._store.add(issued.grant)
         return issued
+
+    def due_for_renewal(self, grant: Grant) -> bool:
+        """Past half of its life, or signed with a key that was rotated out."""
+        if grant.transient:
+            return False
+        now_ms, key = self.now_ms(), self._keys.get(grant.key_id)
+        if key is not None and key.private is None:
+            return True
+        half_spent = 2 * now_ms >= _start_ms(grant) + grant.expires_at_ms
+        return half_spent and self._renewed_expiry_ms(grant, now_ms) > grant.expires_at_ms
+
+    def renew(self, grant: Grant) -> IssuedGrant:
+        """The same grant, under the same id, for as long again but never past its parent's end.
+
+        The old token lasts until its own expiry, and shown again it gets the same new one.
+        """
+        now_ms, keys = self.now_ms(), self._store.keys()
+        if (state := self._standing(grant, now_ms, keys)[0]) != "active":
+            raise _refusal(state)
+        key, record = _current(keys), self._store.get(grant.grant_id)
+        if record is not None and (
+            record.grant.revision == grant.revision or record.grant.key_id != key.key_id
+        ):
+            renewed = msgspec.structs.replace(
+                record.grant,
+                key_id=key.key_id,
+                revision=record.grant.revision + 1,
+                issued_at_ms=now_ms,
+                expires_at_ms=self._renewed_expiry_ms(record.grant, now_ms),
+            )
+            record = self._store.renew(record.grant, renewed)
+        if record is None or record.revoked_at_ms is not None:
+            raise _refusal("revoked")
+        return IssuedGrant(record.grant, tokens.sign(record.grant, key))
 
     def issue_transient(
         self, terms: Terms, *, parent: Grant | None = None, context: Mapping[str, Any] | None = None
@@ -96,8 +132,8 @@ class Authority:
         self._transient[grant.grant_id] = grant
 
     def end(self, grant_id: str) -> None:
-        self._transient.pop(grant_id, None)
-        self._good_until_ms.pop(grant_id, None)
+        if (grant := self._transient.pop(grant_id, None)) is not None:
+            self._good_until_ms.pop(grant.edition, None)
 
     def verify(self, token: str) -> Grant:
         """The grant that `token` stands for, if it is in force. Otherwise raises Unauthenticated."""
@@ -110,14 +146,14 @@ class Authority:
         now_ms = self._clock() * 1000
         if not 0 <= now_ms - self._looked_at_ms < LOOK_INTERVAL_MS:
             self._look(now_ms)
-        if grant.not_before_ms <= now_ms < self._good_until_ms.get(grant.grant_id, 0):
+        if grant.not_before_ms <= now_ms < self._good_until_ms.get(grant.edition, 0):
             return
         state, until_ms = self._standing(grant, now_ms, self._keys)
         if state != "active":
             raise _refusal(state)
         if len(self._good_until_ms) >= CACHED_VERDICTS:
             self._good_until_ms.clear()
-        self._good_until_ms[grant.grant_id] = until_ms
+        self._good_until_ms[grant.edition] = until_ms
 
     def get(self, grant_id: str) -> Grant | None:
         """A grant that has not been removed, in force or not."""
@@ -198,8 +234,12 @@ class Authority:
         if key_id not in self._keys:
             self._look(self.now_ms())
         signed = tokens.check_signature(token, self._keys, key_id)
-        if (grant := self.get(signed.jti)) is None:
-            raise _refusal("expired" if signed.exp <= self._clock() else "ended")
+        record = self._store.get(signed.jti)
+        editions = (record.grant, record.previous) if record else (self._transient.get(signed.jti),)
+        if (
+            grant := next((each for each in editions if each and each.revision == signed.revision), None)
+        ) is None:
+            raise _refusal("expired" if record or signed.exp <= self._clock() else "ended")
         # A key that was rotated out because it leaked must not speak for the grants issued since.
         if grant.key_id != key_id:
             raise tokens.invalid()
@@ -207,6 +247,13 @@ class Authority:
             self._signed.popitem(last=False)
         self._signed[token] = grant
         return grant
+
+    def _renewed_expiry_ms(self, grant: Grant, now_ms: int) -> int:
+        expires_at_ms = now_ms + grant.expires_at_ms - _start_ms(grant)
+        if grant.ancestors:
+            parent = self.get(grant.ancestors[-1])
+            expires_at_ms = min(expires_at_ms, parent.expires_at_ms if parent else 0)
+        return max(expires_at_ms, grant.expires_at_ms)
 
     def _look(self, now_ms: float) -> None:
         # Set before reading, so that a revocation on another thread is not overwritten.
@@ -251,6 +298,10 @@ def _refusal(state: str) -> Unauthenticated:
 
 def _current(keys: Mapping[str, tokens.Key]) -> tokens.Key:
     return next(key for key in keys.values() if key.private is not None)
+
+
+def _start_ms(grant: Grant) -> int:
+    return max(grant.issued_at_ms, grant.not_before_ms)
 
 
 def _end_ms(grant: Grant, keys: Mapping[str, tokens.Key]) -> int:

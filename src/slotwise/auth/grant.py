@@ -133,6 +133,11 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return self.operator if capability == HOST_PROCESSES else self.admin
 
     @cached_property
+    def edition(self) -> str:
+        """A renewed grant keeps its id, and the token from before keeps its own key and expiry."""
+        return f"{self.grant_id}#{self.revision}"
+
+    @cached_property
     def caller(self) -> Caller:
         return Caller(
             tenant_id=self.tenant_id,

@@ -22,6 +22,8 @@ _ISSUER, _GENERATION = b"issuer", b"generation"
 class Record(msgspec.Struct, frozen=True):
     grant: Grant
     revoked_at_ms: int | None = None
+    previous: Grant | None = None
+    """The grant as it was before its last renewal."""
 
 
 class GrantStore:
@@ -72,13 +74,23 @@ class GrantStore:
                     code="too_many_grants",
                 )
             self._put(txn, Record(grant))
-            txn.put(grant.expires_at_ms.to_bytes(8) + grant.grant_id.encode(), b"", db=self._table("expiry"))
+            txn.put(_expiry_key(grant), b"", db=self._table("expiry"))
+
+    def renew(self, old: Grant, new: Grant) -> Record | None:
+        """The record afterwards. It is left as it is if it was revoked, or renewed by someone else first."""
+        with self._environment.write() as txn:
+            record = self._get(txn, old.grant_id)
+            if record is not None and record.revoked_at_ms is None and record.grant.revision == old.revision:
+                self._put(txn, record := Record(new, previous=old))
+                txn.delete(_expiry_key(old), db=self._table("expiry"))
+                txn.put(_expiry_key(new), b"", db=self._table("expiry"))
+            return record
 
     def revoke(self, grant_id: str, now_ms: int) -> Record | None:
         with self._environment.write() as txn:
             record = self._get(txn, grant_id)
             if record is not None and record.revoked_at_ms is None:
-                self._put(txn, record := Record(record.grant, now_ms))
+                self._put(txn, record := msgspec.structs.replace(record, revoked_at_ms=now_ms))
                 self._new_generation(txn)
             return record
 
@@ -142,3 +154,7 @@ class GrantStore:
 
     def _table(self, name: str) -> Any:
         return self._environment.tables[name]
+
+
+def _expiry_key(grant: Grant) -> bytes:
+    return grant.expires_at_ms.to_bytes(8) + grant.grant_id.encode()

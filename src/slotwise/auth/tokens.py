@@ -70,6 +70,7 @@ class Signed(msgspec.Struct):
 
     jti: str
     exp: float
+    revision: int
 
 
 def key_id_of(token: str) -> str:

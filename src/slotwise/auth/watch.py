@@ -6,7 +6,7 @@ from typing import Final
 
 from slotwise.auth.authority import Authority
 from slotwise.auth.grant import Grant
-from slotwise.errors import SlotwiseError
+from slotwise.errors import SlotwiseError, Unauthenticated
 
 CHECK_INTERVAL_S: Final = 0.25
 
@@ -45,7 +45,14 @@ class GrantWatch:
         self._timer = self._arm() if self._watched else None
         for grant, callbacks in list(self._watched.values()):
             try:
-                self._authority.check(grant)
+                self._check_one(grant)
             except SlotwiseError as reason:
                 while callbacks:
                     callbacks.pop()(reason)
+
+    def _check_one(self, grant: Grant) -> None:
+        try:
+            self._authority.check(grant)
+        except Unauthenticated:
+            # A call goes on past its token's expiry if the grant has been renewed since.
+            self._authority.check(self._authority.get(grant.grant_id) or grant)

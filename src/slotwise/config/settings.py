@@ -36,6 +36,8 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     stop_grace: Seconds = Seconds(10)
     """How long model calls may go on after SIGTERM."""
     access_log: bool = False
+    log_format: Literal["plain", "json"] = "plain"
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     def __post_init__(self) -> None:
         if self.tls_key is not None and self.tls_cert is None:

@@ -90,10 +90,9 @@ def _unavailable(workload: Workload, worker: Worker) -> Obstacle | None:
         return Obstacle("health", f"it is {worker.health}")
     if worker.capacity.active >= worker.capacity.concurrency:
         return Obstacle("full", f"it is BUSY at its concurrency, {worker.capacity.concurrency}")
-    if workload.kind != INFERENCE:
-        if worker.max_ops is not None and worker.active_ops >= worker.max_ops:
-            return Obstacle("full", f"it is at its max_ops, {worker.max_ops}")
-    elif offered := workload.model and worker.offer(workload.model):
-        if worker.active_by_model.get(offered.name, 0) >= offered.slots:
-            return Obstacle("full", f"its slots for {offered.name!r} are all taken")
+    if workload.kind != INFERENCE and worker.max_ops is not None and worker.active_ops >= worker.max_ops:
+        return Obstacle("full", f"it is at its max_ops, {worker.max_ops}")
+    offered = None if workload.model is None else worker.offer(workload.model)
+    if offered is not None and worker.active_by_model.get(offered.name, 0) >= offered.slots:
+        return Obstacle("full", f"its slots for {offered.name!r} are all taken")
     return None

@@ -34,7 +34,7 @@ class Pools:
             for pool in pools.values()
             if application_id is None or pool.application_id in (None, application_id)
         ]
-        return sorted(pools, key=lambda pool: (pool.pool_id, pool.tenant_id))
+        return sorted(pools, key=lambda pool: pool.place)
 
     async def create(self, tenant_id: str, definition: PoolDefinition) -> WorkerPool:
         pool_id = definition.pool_id or f"p-{time.time_ns() // 1000:013x}{secrets.token_hex(2)}"

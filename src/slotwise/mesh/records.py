@@ -161,6 +161,11 @@ class WorkerPool(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     max_concurrency: int | None = None
     created_at: int = 0
 
+    @property
+    def place(self) -> str:
+        """In a listing, which for the server's administrator spans tenants."""
+        return f"{self.tenant_id}/{self.pool_id}"
+
     @cached_property
     def listed(self) -> frozenset[str]:
         return frozenset(self.worker_ids)

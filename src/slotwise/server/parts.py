@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from slotwise.config import Config
     from slotwise.gateway import Gateway
     from slotwise.jobs.service import JobService
+    from slotwise.mesh.enrolment import Enrolment
     from slotwise.mesh.registry import Registry
     from slotwise.runners import ModelPool
     from slotwise.server.gate import Gate
+    from slotwise.server.metrics.commit_times import CommitTimes
+    from slotwise.server.metrics.model_activity import ModelActivity
     from slotwise.telemetry import Telemetry
 
 
@@ -36,11 +39,14 @@ class Parts:
 
     listen: Callable[[str], AbstractAsyncContextManager[int]] = field(init=False)
     """`async with parts.listen(host) as port` serves there too, in plain HTTP, to callers with a grant."""
+    commit_times: CommitTimes = field(init=False)
 
     # Only the leader has these. The frame sets the first, and each route module's `lifespan` its own.
     telemetry: Telemetry = field(init=False)
     models: ModelPool = field(init=False)
+    model_activity: ModelActivity = field(init=False)
     mesh: Registry = field(init=False)
+    enrolment: Enrolment = field(init=False)
     gateway: Gateway = field(init=False)
     jobs: JobService = field(init=False)
 

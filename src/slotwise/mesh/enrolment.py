@@ -1,0 +1,93 @@
+"""How a worker gets its first grant, and keeps it."""
+
+import asyncio
+import hashlib
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from typing import Final
+
+from slotwise.auth import Authority, Grant, IssuedGrant, Subject, Terms
+from slotwise.auth.grant import WORKER_CAPABILITY_PREFIX
+from slotwise.errors import QueueFull, StorageError, Unauthenticated
+from slotwise.mesh.messages import Join, WorkerGrant
+from slotwise.mesh.permissions import BOUND_NAME, MANAGE
+from slotwise.mesh.settings import MeshSettings
+
+JOINED_TTL_S: Final = 86_400
+WRONG_SECRETS: Final = 10
+"""From one address in a row. After that it gets one more try for each `FORGIVE_S`."""
+FORGIVE_S: Final = 6.0
+REMEMBERED_PEERS: Final = 1_024
+
+logger = logging.getLogger(__name__)
+
+
+class Enrolment:
+    def __init__(self, authority: Authority, clock: Callable[[], float] = time.monotonic) -> None:
+        self._authority, self._clock = authority, clock
+        self._forgiven_at: dict[str | None, float] = {}
+        """By address, when its wrong secrets stop counting. Addresses past the limit share the key None."""
+
+    async def join(self, join: Join, settings: MeshSettings, peer: str) -> WorkerGrant:
+        self._check_secret(join.join_secret, settings.join_secret, peer)
+        terms = Terms(
+            # Prefixed, so that the secret is no way to pose as a subject that an administrator named.
+            subject=Subject("worker", f"joined/{join.name}"),
+            tenant_id=settings.join_tenant,
+            application_id=settings.join_application,
+            capabilities=(
+                "worker:register",
+                "worker:heartbeat",
+                *(WORKER_CAPABILITY_PREFIX + name for name in settings.join_capabilities),
+            ),
+            ttl_seconds=JOINED_TTL_S,
+        )
+        return _brief(await asyncio.to_thread(self._authority.issue, terms, context={BOUND_NAME: join.name}))
+
+    async def refresh(self, grant: Grant) -> WorkerGrant | None:
+        """A later edition of a worker's grant, if it needs one."""
+        if not (self._authority.due_for_renewal(grant) and _is_a_workers(grant)):
+            return None
+        try:
+            return _brief(await asyncio.to_thread(self._authority.renew, grant))
+        except StorageError as error:
+            logger.warning("Cannot refresh the grant %s yet: %s", grant.grant_id, error)
+            return None
+
+    def _check_secret(self, shown: str, secret: str | None, peer: str) -> None:
+        now = self._clock()
+        if len(self._forgiven_at) >= REMEMBERED_PEERS:
+            self._forgiven_at = {key: at for key, at in self._forgiven_at.items() if at > now}
+        key = peer if peer in self._forgiven_at or len(self._forgiven_at) < REMEMBERED_PEERS else None
+        forgiven_at = max(self._forgiven_at.get(key, now), now)
+        # Before comparing, or the difference between this refusal and success would still answer a guess.
+        if forgiven_at - now > (WRONG_SECRETS - 1) * FORGIVE_S:
+            message = f"too many wrong join secrets came from this address; try again in {FORGIVE_S:.0f} s"
+            raise QueueFull(message, code="too_many_attempts")
+        if secret is None or not hmac.compare_digest(_digest(shown.strip()), _digest(secret)):
+            self._forgiven_at[key] = forgiven_at + FORGIVE_S
+            message = "the join secret is wrong, or the server has none; see join_secret in its [mesh]"
+            raise Unauthenticated(message, code="wrong_join_secret")
+
+
+def _is_a_workers(grant: Grant) -> bool:
+    """A person's or an administrator's grant must not become everlasting by sending heartbeats."""
+    if grant.admin:
+        return False
+    return grant.subject.kind == "worker" or all(
+        capability.startswith("worker:") and capability != MANAGE for capability in grant.capabilities
+    )
+
+
+def _digest(secret: str) -> bytes:
+    """Of a fixed length, so that comparing does not give away the secret's."""
+    return hashlib.sha256(secret.encode()).digest()
+
+
+def _brief(issued: IssuedGrant) -> WorkerGrant:
+    grant = issued.grant
+    return WorkerGrant(
+        grant.grant_id, issued.token, grant.tenant_id, grant.application_id, grant.expires_at_ms
+    )

@@ -1,0 +1,266 @@
+"""Workers, pools, and who is eligible for what."""
+
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Final, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from slotwise import limits
+from slotwise.auth import Grant
+from slotwise.config import Config
+from slotwise.errors import InvalidInput, NotFound, Unauthenticated
+from slotwise.mesh import permissions
+from slotwise.mesh.enrolment import Enrolment
+from slotwise.mesh.messages import (
+    Contact,
+    HeartbeatBody,
+    Join,
+    MeshStatus,
+    Move,
+    PoolPage,
+    ReconcileBody,
+    WorkerPage,
+)
+from slotwise.mesh.pools import unknown_pool
+from slotwise.mesh.records import PoolDefinition, Registration, Worker, WorkerPool, Workload
+from slotwise.mesh.registry import Registry
+from slotwise.mesh.workloads import op_workload
+from slotwise.server import gate
+from slotwise.server.access import GRANT, grant_of
+from slotwise.server.parts import PARTS, Parts
+from slotwise.server.replies import json_reply, query_int, read_struct
+
+BODY_BYTES: Final = limits.MIB
+PAGE: Final = 1_000
+MAX_PAGE: Final = 10_000
+
+T = TypeVar("T")
+
+_HAS_A_TOKEN: Final = {"Cache-Control": "no-store"}
+
+routes = web.RouteTableDef()
+
+
+@asynccontextmanager
+async def lifespan(parts: Parts) -> AsyncIterator[None]:
+    async with Registry(parts.config.data_dir, parts.config.mesh) as parts.mesh:
+        parts.enrolment = Enrolment(parts.authority)
+        yield
+
+
+async def reload(parts: Parts, config: Config) -> None:
+    parts.mesh.configure(config.mesh)
+
+
+@routes.post("/v1/workers/join")
+async def join(request: web.Request) -> web.Response:
+    parts, body = request.app[PARTS], await read_struct(request, Join)
+    granted = await parts.enrolment.join(body, parts.mesh.settings, request.remote or "")
+    return json_reply(granted, 201, _HAS_A_TOKEN)
+
+
+@routes.post("/v1/workers/register")
+async def register(request: web.Request) -> web.Response:
+    parts, grant = request.app[PARTS], grant_of(request)
+    try:
+        registration = await read_struct(request, Registration, BODY_BYTES)
+    except InvalidInput as error:
+        if grant is None:
+            raise _grant_required(f"; and if it is there, {error.message}") from None
+        raise
+    grant = grant or _grant_in(registration, parts)
+    worker = await parts.mesh.register(registration, grant)
+    return await _contact(parts, worker, grant, 201)
+
+
+@routes.get("/v1/workers")
+async def list_workers(request: web.Request) -> web.Response:
+    workers = request.app[PARTS].mesh.list(*_scope(request))
+    return json_reply(WorkerPage(*_page(request, workers, _worker_key)))
+
+
+@routes.get("/v1/workers/{id}")
+async def inspect_worker(request: web.Request) -> web.Response:
+    worker, grant = _worker(request), request[GRANT]
+    if not any(map(grant.allows, gate.WORKER_READ.capabilities)):
+        permissions.check_speaks_for(grant, worker)
+    return json_reply(worker)
+
+
+@routes.delete("/v1/workers/{id}")
+async def delete_worker(request: web.Request) -> web.Response:
+    return json_reply(await request.app[PARTS].mesh.delete(_worker(request).worker_id))
+
+
+@routes.post("/v1/workers/{id}/heartbeat")
+async def heartbeat(request: web.Request) -> web.Response:
+    parts, grant, worker = request.app[PARTS], request[GRANT], _worker(request)
+    permissions.check_speaks_for(grant, worker)
+    beat = (await read_struct(request, HeartbeatBody, BODY_BYTES)).heartbeat
+    permissions.check_may_offer(grant, beat.models)
+    return await _contact(parts, parts.mesh.heartbeat(worker.worker_id, beat), grant, 200)
+
+
+@routes.post("/v1/workers/{id}/drain")
+async def drain(request: web.Request) -> web.Response:
+    worker = _worker(request)
+    by = permissions.actor(request[GRANT], worker, (await read_struct(request, Move)).by)
+    return json_reply(await request.app[PARTS].mesh.drain(worker.worker_id, by))
+
+
+@routes.post("/v1/workers/{id}/recover")
+async def recover(request: web.Request) -> web.Response:
+    worker = _worker(request)
+    by = permissions.actor(request[GRANT], worker, (await read_struct(request, Move)).by)
+    return json_reply(await request.app[PARTS].mesh.recover(worker.worker_id, by))
+
+
+@routes.post("/v1/workers/{id}/reconcile")
+async def reconcile(request: web.Request) -> web.Response:
+    permissions.check_speaks_for(request[GRANT], worker := _worker(request))
+    body = await read_struct(request, ReconcileBody, BODY_BYTES)
+    return json_reply(request.app[PARTS].mesh.reconcile(worker.worker_id, body.reconciliation))
+
+
+@routes.get("/v1/worker-pools")
+async def list_pools(request: web.Request) -> web.Response:
+    pools = request.app[PARTS].mesh.pools.list(*_scope(request))
+    return json_reply(PoolPage(*_page(request, pools, lambda pool: pool.place)))
+
+
+@routes.post("/v1/worker-pools")
+async def create_pool(request: web.Request) -> web.Response:
+    definition = await read_struct(request, PoolDefinition, BODY_BYTES)
+    tenant_id = permissions.tenant_for(request[GRANT], definition.tenant_id)
+    return json_reply(await request.app[PARTS].mesh.pools.create(tenant_id, definition), 201)
+
+
+@routes.get("/v1/worker-pools/{id}")
+async def inspect_pool(request: web.Request) -> web.Response:
+    return json_reply(_pool(request))
+
+
+@routes.put("/v1/worker-pools/{id}")
+async def replace_pool(request: web.Request) -> web.Response:
+    pool, definition = _pool(request), await read_struct(request, PoolDefinition, BODY_BYTES)
+    return json_reply(await request.app[PARTS].mesh.pools.replace(pool.tenant_id, pool.pool_id, definition))
+
+
+@routes.delete("/v1/worker-pools/{id}")
+async def delete_pool(request: web.Request) -> web.Response:
+    pool = _pool(request)
+    return json_reply(await request.app[PARTS].mesh.pools.delete(pool.tenant_id, pool.pool_id))
+
+
+@routes.get("/v1/mesh/status")
+async def status(request: web.Request) -> web.Response:
+    registry, scope = request.app[PARTS].mesh, _scope(request)
+    workers = registry.list(*scope)
+    page, following = _page(request, workers, _worker_key)
+    states = [worker.lifecycle for worker in workers]
+    ready, busy = states.count("READY"), states.count("BUSY")
+    return json_reply(MeshStatus(page, registry.pools.list(*scope), ready, busy, following))
+
+
+@routes.get("/v1/workloads/{id:.+}/eligible-workers")
+async def eligible_workers(request: web.Request) -> web.Response:
+    parts, name = request.app[PARTS], request.match_info["id"]
+    workers = parts.mesh.list(_scope(request)[0])
+    workload = _op_workload(request, name) or _model_workload(request, name, workers)
+    return json_reply(parts.mesh.placement.explain(workload, workers))
+
+
+def _grant_in(registration: Registration, parts: Parts) -> Grant:
+    written = registration.authorization_grant
+    token = written.get("token") if isinstance(written, dict) else written
+    grant = parts.gate.authorize(gate.WORKER_REGISTER, None, token if isinstance(token, str) else None)
+    if grant is None:
+        raise _grant_required()
+    return grant
+
+
+def _grant_required(more: str = "") -> Unauthenticated:
+    message = "registering needs a grant, as `Authorization: Bearer` or as `authorization_grant` in the body"
+    return Unauthenticated(message + more, code="grant_required")
+
+
+async def _contact(parts: Parts, worker: Worker, grant: Grant, status: int) -> web.Response:
+    refreshed = await parts.enrolment.refresh(grant) if permissions.owns(grant, worker) else None
+    contact = Contact(
+        **msgspec.structs.asdict(worker),
+        heartbeat_interval_ms=round(parts.mesh.settings.heartbeat_interval * 1000),
+        heartbeat_timeout_ms=round(parts.mesh.settings.heartbeat_timeout * 1000),
+        grant=refreshed,
+    )
+    return json_reply(contact, status, _HAS_A_TOKEN if refreshed else None)
+
+
+def _scope(request: web.Request) -> tuple[str | None, str | None]:
+    """The tenant and the application that a listing covers. None stands for all."""
+    grant, asked = request[GRANT], request.query.get("tenant_id") or None
+    tenant_id = asked if grant.operator else permissions.tenant_for(grant, asked)
+    return tenant_id, request.query.get("application_id") or None
+
+
+def _page(request: web.Request, items: Sequence[T], key: Callable[[T], str]) -> tuple[list[T], str | None]:
+    after, limit = (
+        request.query.get("after", ""),
+        query_int(request, "limit", PAGE, lowest=1, highest=MAX_PAGE),
+    )
+    rest = [item for item in items if key(item) > after]
+    return rest[:limit], key(rest[limit - 1]) if len(rest) > limit else None
+
+
+def _worker_key(worker: Worker) -> str:
+    return worker.worker_id
+
+
+def _worker(request: web.Request) -> Worker:
+    return request.app[PARTS].mesh.find(request.match_info["id"], request[GRANT])
+
+
+def _pool(request: web.Request) -> WorkerPool:
+    """The server's administrator also reaches another tenant's pool, by `tenant_id` or by an id of its own."""
+    pools, name, (tenant_id, _) = request.app[PARTS].mesh.pools, request.match_info["id"], _scope(request)
+    if pool := pools.find(tenant_id or request[GRANT].tenant_id, name):
+        return pool
+    if len(found := [pool for pool in pools.list(tenant_id) if pool.pool_id == name]) == 1:
+        return found[0]
+    raise unknown_pool(name)
+
+
+def _op_workload(request: web.Request, name: str) -> Workload | None:
+    """None unless `name` starts with a job that the caller can see, since a model's name can have a colon too."""
+    job_id, colon, op_id = name.partition(":")
+    if not colon:
+        return None
+    grant = request[GRANT]
+    try:
+        job = request.app[PARTS].jobs.find(job_id, grant)
+    except NotFound:
+        if re.fullmatch(r"job-[0-9a-f]{19}", job_id):
+            raise
+        return None
+    job.op(op_id)  # Refuses an op that the job does not have.
+    owner = job.record.owner or grant
+    return op_workload(job.plan.ops[op_id], owner.tenant_id, owner.application_id)
+
+
+def _model_workload(request: web.Request, name: str, workers: list[Worker]) -> Workload:
+    grant, (tenant_id, application_id) = request[GRANT], _scope(request)
+    try:
+        name = request.app[PARTS].models.resolve(name)[0].name
+    except NotFound:
+        if not any(worker.models is None or worker.offer(name) for worker in workers):
+            raise NotFound(
+                f"there is no workload {name[:200]!r}; name a model, or an op as JOB:OP",
+                code="unknown_workload",
+            ) from None
+    return Workload(
+        tenant_id=tenant_id or grant.tenant_id,
+        application_id=application_id or grant.application_id,
+        model=name,
+    )
