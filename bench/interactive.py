@@ -101,9 +101,7 @@ def flood(quick: bool) -> list[Row]:
     if executable := shutil.which(CACHE / "ollama/bin/ollama") or shutil.which("ollama"):
         servers["Ollama"] = ollama(executable)
     else:
-        print(
-            "No Ollama, so no row for it: micromamba create -p .cache/ollama -c conda-forge 'ollama=0.24.*=cpu*'"
-        )
+        print("Skipping Ollama: micromamba create -p .cache/ollama -c conda-forge 'ollama=0.24.*=cpu*'")
     results = {}
     for name, starting in servers.items():
         with starting as server:
@@ -141,7 +139,7 @@ def flood(quick: bool) -> list[Row]:
 async def beside_another_model(
     server: Serving, questions: int, *, evicts: bool
 ) -> tuple[list[float], list[float], int]:
-    """First tokens without and with a flood on the other model, and how many of its replies were cut short."""
+    """First tokens without and with a flood on the other model, and how many replies were cut short."""
     async with inference.session(server) as client:
 
         async def question(number: int) -> float:

@@ -63,6 +63,16 @@ async def test_chat_carries_its_job_to_the_scheduler(embedded):
     assert "stream" not in HELD
 
 
+@pytest.mark.parametrize(("priority", "rank"), [("batch", 0), ("interactive", 3)])
+async def test_the_first_token_is_reported_once(embedded, priority, rank):
+    heard = []
+    embedded.gateway.on_first_token = lambda *report: heard.append(report)
+    await embedded.gateway.chat(asking("m", fake={"prefill_ms": 20, "token_ms": 1}), priority=priority)
+    assert [(model, heard_rank, seconds >= 0.02) for model, heard_rank, seconds in heard] == [
+        ("m", rank, True)
+    ]
+
+
 async def test_a_lease_that_lapses_does_not_end_the_reply(embedded):
     call, _ = await embedded.hold(priority="batch")
     embedded.skew_ms = 60_000

@@ -211,6 +211,17 @@ async def test_a_failure_after_the_whitespace_breaks_the_connection(impatient):
         await response.read()
 
 
+async def test_a_stopping_server_turns_the_queue_away_and_finishes_its_streams(impatient):
+    waiting = await impatient.stream(asking("one"))
+    await impatient.queued(1)
+    impatient.server.process.terminate()
+    assert (await waiting.finish()).chunks[-1]["error"]["code"] == "stopping"
+    impatient.fake.release()
+    assert (await impatient.holder.finish()).text == text(8)
+    impatient.server.process.wait(60)
+    impatient.server.start()
+
+
 async def test_a_full_disk_refuses_new_work_and_ends_no_stream(impatient):
     running = impatient.holder
     limits = resource.prlimit(impatient.server.pid, resource.RLIMIT_FSIZE)

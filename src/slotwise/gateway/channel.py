@@ -11,7 +11,7 @@ from slotwise.gateway.settings import GatewaySettings
 
 # Without these a reverse proxy collects the stream, or compresses it, before passing it on.
 _UNBUFFERED: Final = {"Cache-Control": "no-cache, no-transform", "X-Accel-Buffering": "no"}
-_SMALL_BYTES: Final = 4096
+_NO_WAIT_BYTES: Final = 32 * 1024  # A transport takes twice as much before it pauses its writer.
 
 
 class _Response(web.StreamResponse):
@@ -67,7 +67,8 @@ class Channel:
         self._stop_pinging()
         try:
             response = await self._open() if self.response is None else self.response
-            if len(data) <= _SMALL_BYTES and not self._writer.protocol.writing_paused:
+            transport = self._writer.transport
+            if transport is not None and transport.get_write_buffer_size() + len(data) <= _NO_WAIT_BYTES:
                 await response.write_eof(data)
             else:
                 # `write_eof` would wait for the client without a limit. aiohttp calls it after the handler.

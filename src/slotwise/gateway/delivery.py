@@ -18,6 +18,7 @@ class Delivery:
     def __init__(self, gateway: Gateway, request: web.Request, ticket: Ticket) -> None:
         self.headers = {"X-Slotwise-Request-Id": ticket.request_id}
         self._gateway, self._request, self._ticket = gateway, request, ticket
+        self._seat = gateway.lobby.seat()
 
     def deliver(self, exchange: Exchange) -> Awaitable[web.StreamResponse]:
         if exchange.stream and isinstance(exchange, StreamingExchange):
@@ -28,9 +29,9 @@ class Delivery:
         settings = self._gateway.settings
         with self._channel(exchange.content_type, exchange.ping, settings.stream_grace) as channel:
             try:
-                await self._gateway.stream(
-                    self._ticket, exchange, _Translator(exchange, channel), self._admitted
-                )
+                with self._seat:
+                    outlet = _Translator(exchange, channel)
+                    await self._gateway.stream(self._ticket, exchange, outlet, self._admitted)
             except SlotwiseError as error:
                 if channel.response is None:
                     raise
@@ -40,7 +41,8 @@ class Delivery:
     async def _whole(self, exchange: Exchange) -> web.StreamResponse:
         with self._channel("application/json", b" ", self._gateway.settings.reply_grace) as channel:
             try:
-                body = orjson.dumps(await self._gateway.answer(self._ticket, exchange, self._admitted))
+                with self._seat:
+                    body = orjson.dumps(await self._gateway.answer(self._ticket, exchange, self._admitted))
             except SlotwiseError:
                 if channel.response is None:
                     raise
@@ -55,6 +57,7 @@ class Delivery:
         return Channel(self._request, self.headers, content_type, ping, grace_s, self._gateway.settings)
 
     def _admitted(self, request_id: str, queue_ms: int) -> None:
+        self._seat.leave()
         self.headers["X-Slotwise-Queue-Ms"] = str(queue_ms)
         if request_id.isascii() and request_id.isprintable():  # The holder of a lease chose its id.
             self.headers["X-Slotwise-Request-Id"] = request_id

@@ -28,6 +28,9 @@ TOKEN_LIMITS: Final = ("max_completion_tokens", "max_tokens", "n_predict")
 
 # Only an event with one of these in it is parsed. Text that imitates one costs a parse and nothing else.
 _NOTABLE: Final = (b'"prompt_tokens"', b"[DONE]", b"error")
+_ENDING_EVENTS: Final = 4
+_SHORT_BYTES: Final = 1024
+_SPEAKS: Final = re.compile(rb'(?:content|text|reasoning|name)":\s*"[^"]')
 _FINISHED: Final = re.compile(rb'"finish_reason":\s*"')
 
 
@@ -45,6 +48,7 @@ class Relay(Work):
         self.max_output_tokens = next(filter(None, map(as_count, map(body.get, TOKEN_LIMITS))), None)
         self.last_events = b""
         """What came with `[DONE]`. The caller sends it, in one packet with the reply's end."""
+        self.on_first_token: Callable[[], None] | None = None
         self._path = exchange.path
         self._body = body | {"stream": True, "stream_options": options | {"include_usage": True}}
         self._write = write
@@ -93,9 +97,12 @@ class Relay(Work):
 
     async def _take(self, run: bytes) -> None:
         """Passes on a run of whole events, less those that were meant for the gateway."""
-        notable = [at for mark in _NOTABLE if (at := run.find(mark)) >= 0]
+        start = _start_of_ending(run) if len(run) > _SHORT_BYTES else 0
+        notable = [at for mark in _NOTABLE if (at := run.find(mark, start)) >= 0]
         if notable:
             run = self._sift(run, min(notable))
+        if self.on_first_token is not None and _SPEAKS.search(run):
+            self._first_token()
         if self._reported is None:
             self._event_count += run.count(END)
         if self._write is None:
@@ -108,6 +115,11 @@ class Relay(Work):
             await self._write(run)
         if self._failure is not None:
             raise self._failure
+
+    def _first_token(self) -> None:
+        if (report := self.on_first_token) is not None:
+            self.on_first_token = None
+            report()
 
     def _sift(self, run: bytes, first_notable: int) -> bytes:
         cut = run.rfind(END, 0, first_notable)
@@ -129,6 +141,14 @@ class Relay(Work):
                     continue
             kept.append(event)
         return END.join([*kept, b""])
+
+
+def _start_of_ending(run: bytes) -> int:
+    """Usage, an error and `[DONE]` close a stream, so only the last few events of a run can be one."""
+    at = len(run) - len(END)
+    for _ in range(_ENDING_EVENTS):
+        at = max(run.rfind(END, 0, at), 0)
+    return at
 
 
 def _with_timings(run: bytes, timings: Json) -> bytes:

@@ -12,6 +12,7 @@ from slotwise.gateway import events
 from slotwise.gateway.dialects import openai
 from slotwise.gateway.dialects.exchange import EMBEDDINGS, RERANK, Exchange
 from slotwise.gateway.events import Json
+from slotwise.gateway.lobby import Lobby
 from slotwise.gateway.relay import Relay
 from slotwise.gateway.settings import GatewaySettings
 from slotwise.gateway.shift import BorrowedShift, LeasedShift, stale_lease
@@ -19,6 +20,7 @@ from slotwise.gateway.stitching import generation
 from slotwise.gateway.ticket import Priority, Ticket, write_ticket
 from slotwise.gateway.vectors import Vectors
 from slotwise.gateway.work import Work, estimate_tokens, refusal, serialise
+from slotwise.runners.catalogue import Model
 from slotwise.runners.pool import ModelPool
 
 OnAdmitted = Callable[[str, int], None]
@@ -41,6 +43,9 @@ class Gateway:
     ) -> None:
         self.pool = pool
         self.settings = settings or GatewaySettings()
+        self.lobby = Lobby()
+        self.on_first_token: Callable[[str, int, float], None] | None = None
+        """Hears, once for each generation, its model, its rank and the seconds since it arrived."""
         self._scheduler = scheduler
         self._borrowed: set[str] = set()
 
@@ -95,7 +100,7 @@ class Gateway:
     ) -> Work:
         if ticket.lease_id is not None:
             return await self._run_borrowed(ticket, ticket.lease_id, exchange, outlet, on_admitted)
-        work = _plan(ticket, exchange, outlet, ticket.width)
+        work = self._plan(ticket, exchange, outlet, ticket.width)
         timeout_s, began_s, done = self.settings.queue_timeout, time.monotonic(), False
         lease = self._scheduler.on_behalf_of(ticket.caller).lease(
             ticket.model.name,
@@ -143,7 +148,7 @@ class Gateway:
             raise stale_lease(name)
         if lease_id in self._borrowed:
             raise Conflict("another call is running on this lease; wait for its end", code="lease_busy")
-        work = _plan(ticket, exchange, outlet, len(admitted.lease.slots) or 1)
+        work = self._plan(ticket, exchange, outlet, len(admitted.lease.slots) or 1)
         if on_admitted is not None:
             on_admitted(admitted.inference_request_id, 0)
         with contextlib.ExitStack() as stack:
@@ -154,17 +159,23 @@ class Gateway:
         await _end(work, outlet)
         return work
 
+    def _plan(self, ticket: Ticket, exchange: Exchange, outlet: Outlet | None, width: int) -> Work:
+        if exchange.path in (EMBEDDINGS, RERANK):
+            _require(ticket.model, "reranking" if exchange.path == RERANK else "embeddings")
+            return Vectors(exchange, width)
+        work = generation(ticket, exchange, outlet.write if outlet else None, width)
+        if report := self.on_first_token:
+            arrived_s = time.monotonic()
+            work.on_first_token = lambda: report(ticket.model.name, ticket.rank, time.monotonic() - arrived_s)
+        return work
 
-def _plan(ticket: Ticket, exchange: Exchange, outlet: Outlet | None, width: int) -> Work:
-    if exchange.path not in (EMBEDDINGS, RERANK):
-        return generation(ticket, exchange, outlet.write if outlet else None, width)
-    model, need = ticket.model, "reranking" if exchange.path == RERANK else "embeddings"
-    if model.backend != "openai" and not (model.settings.reranking or getattr(model.settings, need)):
+
+def _require(model: Model, setting: str) -> None:
+    if model.backend != "openai" and not (model.settings.reranking or getattr(model.settings, setting)):
         raise InvalidInput(
-            f"model {model.name!r} is not set up for {need}: set {need} = true in its configuration",
+            f"model {model.name!r} is not set up for {setting}: set {setting} = true in its configuration",
             code="unsupported",
         )
-    return Vectors(exchange, width)
 
 
 async def _end(work: Work, outlet: Outlet | None) -> None:

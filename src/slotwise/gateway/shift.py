@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
+import weakref
 from typing import Final
 
 from slotwise.admission.async_api import AsyncAdmission
@@ -13,7 +15,7 @@ from slotwise.runners.demand import Demand
 
 BORROWED_CHECK_S: Final = 0.5
 
-# The gateway renews its own leases, so one lapses only if the ledger fails. A reply outlives that.
+# The gateway renews its own leases, so only a failing ledger lets one lapse. The reply then goes on.
 _LAPSES: Final = ("unconfirmed", "expired")
 
 
@@ -75,7 +77,8 @@ class LeasedShift(Shift):
 
     async def run(self) -> None:
         lease = self._lease
-        lease.on_interrupt(self._on_interrupt)
+        # Weakly, or every request would leave a cycle behind, with its whole prompt, for the collector.
+        lease.on_interrupt(functools.partial(_notify, weakref.ref(self)))
         try:
             while True:
                 if self._is_revoked():
@@ -111,11 +114,16 @@ class LeasedShift(Shift):
         asked = self._lease.yield_requested.is_set() and not self._lease.lost.is_set()
         return asked and self._work.interruptible and not self._work.ending
 
-    def _on_interrupt(self) -> None:
+    def on_interrupt(self) -> None:
         if self._is_revoked() or self._should_yield():
             self._interrupt()
         elif not (self._work.interruptible or self._lease.lost.is_set()):
             self.protect()
+
+
+def _notify(reference: weakref.ref[LeasedShift]) -> None:
+    if (shift := reference()) is not None:
+        shift.on_interrupt()
 
 
 class BorrowedShift(Shift):

@@ -159,6 +159,8 @@ class Stitched(Relay):
     def _review(self) -> None:
         """Runs before the client is written to, so that no interruption comes between the two."""
         current = self._round
+        if current.has_output:
+            self._first_token()
         self.sent = self.sent or (self._write is not None and current.has_output)
         if self._single and current.tokens >= (self.max_output_tokens or float("inf")):
             self.ending = True

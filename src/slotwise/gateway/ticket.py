@@ -1,7 +1,7 @@
 """Who wants which model, and how urgently: all that admission needs to know about a call."""
 
 import hashlib
-import os
+import random
 import re
 import time
 from dataclasses import dataclass, field
@@ -24,6 +24,11 @@ _CLASSES: Final[dict[Priority, Standing]] = {
     "verification": {"verification": True},
     "batch": {"base": BATCH_BASE},
 }
+_RANKS: Final[dict[Priority, int]] = {
+    "interactive": INTERACTIVE,
+    "verification": VERIFICATION,
+    "batch": BATCH,
+}
 _SERVICE_TIERS: Final = {"priority": "interactive", "flex": "batch"}
 _INTEGER: Final = re.compile(r"[-+]?[0-9]{1,18}")
 _VERIFICATION_BOOST: Final = 200
@@ -31,7 +36,7 @@ _VERIFICATION_BOOST: Final = 200
 
 def _new_request_id() -> str:
     """Known before admission, since a waiting stream's headers carry it. Ids sort in order of arrival."""
-    return f"r{time.time_ns() // 1000:014x}-{os.urandom(4).hex()}"
+    return f"r{time.time_ns() // 1000:014x}-{random.getrandbits(32):08x}"
 
 
 @dataclass(slots=True, kw_only=True)
@@ -50,22 +55,21 @@ class Ticket:
     @property
     def rank(self) -> int:
         """The class in the eyes of the memory plan. As in the queue, a ceiling below a boost denies it."""
-        if self.priority == "batch":
-            return BATCH
+        asked = _RANKS.get(self.priority)
+        if asked is None:
+            asked = BATCH if int(self.priority) <= BATCH_BASE else PLAIN
+        if (named := self.caller.max_priority) is None:
+            return asked
         policy = self.model.settings.policy
-        scores: dict[Priority | None, int] = {
-            None: limits.PRIORITY,
+        scores: dict[Priority, int] = {
             "interactive": policy.interactive_boost or INTERACTIVE_BOOST,
             "verification": policy.verification_boost or _VERIFICATION_BOOST,
             "batch": BATCH_BASE,
         }
-        named = self.caller.max_priority
         ceiling = named if isinstance(named, int) else scores[named]
-        if isinstance(self.priority, int):
-            return BATCH if min(self.priority, ceiling) <= BATCH_BASE else PLAIN
-        if ceiling >= scores[self.priority]:
-            return INTERACTIVE if self.priority == "interactive" else VERIFICATION
-        return BATCH if ceiling <= BATCH_BASE else PLAIN
+        if asked > PLAIN and ceiling >= scores[self.priority]:
+            return asked
+        return min(asked, BATCH if ceiling <= BATCH_BASE else PLAIN)
 
     @property
     def width(self) -> int:
@@ -105,8 +109,11 @@ def write_ticket(
     tier = body.get("service_tier")
     of_tier = _SERVICE_TIERS[body.pop("service_tier")] if tier in ("priority", "flex") else None
 
-    named = (priority, suffix, of_tier, of_alias, caller.default_priority)
-    chosen = next((parse_priority(each) for each in named if each is not None), 0)
+    chosen: Priority = 0
+    for named in (priority, suffix, of_tier, of_alias, caller.default_priority):
+        if named is not None:
+            chosen = parse_priority(named)
+            break
     if caller.max_priority == "batch" and not (isinstance(chosen, int) and chosen < BATCH_BASE):
         chosen = "batch"  # Or a grant held to that class could still keep its slot from a person.
     agent = agent or _agent_of(body.get("user")) or caller.subject or "anonymous"

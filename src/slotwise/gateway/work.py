@@ -82,8 +82,12 @@ def _characters(value: Any, depth: int) -> int:
             return TOKENS_PER_IMAGE * CHARS_PER_TOKEN
         value = value.values()
     elif not isinstance(value, list):
-        return 0 if value is None else CHARS_PER_TOKEN
-    return sum([_characters(each, depth + 1) for each in value])
+        return CHARS_PER_TOKEN
+    count = 0
+    for each in value:
+        if each is not None:
+            count += len(each) if type(each) is str else _characters(each, depth + 1)
+    return count
 
 
 def as_count(value: object) -> int:

@@ -23,6 +23,7 @@ from slotwise.runners.catalogue import Model
 from slotwise.runners.progress import Progress
 from slotwise.runners.sources import require_repository
 from slotwise.server.access import caller_of, grant_of
+from slotwise.server.calls import stopping_error
 from slotwise.server.parts import PARTS, Parts
 from slotwise.server.replies import error_reply, json_reply, read_json
 
@@ -48,7 +49,16 @@ routes = web.RouteTableDef()
 @contextlib.asynccontextmanager
 async def lifespan(parts: Parts) -> AsyncIterator[None]:
     parts.gateway = Gateway(parts.scheduler, parts.models, parts.config.gateway)
-    yield
+
+    async def empty_the_queue_when_stopping() -> None:
+        await parts.stopping.wait()
+        parts.gateway.lobby.turn_away(stopping_error())
+
+    watch = asyncio.create_task(empty_the_queue_when_stopping())
+    try:
+        yield
+    finally:
+        watch.cancel()
 
 
 async def reload(parts: Parts, config: Config) -> None:
@@ -93,12 +103,6 @@ async def list_models(request: web.Request) -> web.Response:
 async def get_model(request: web.Request) -> web.Response:
     name = request.match_info["id"]
     return json_reply(listings.model_card(name, _covered_model(request, name)))
-
-
-@routes.get("/")
-async def root(request: web.Request) -> web.Response:
-    """Ollama's clients look here to see whether the server is up."""
-    return web.Response(text="Slotwise is running")
 
 
 @routes.get("/api/version")
