@@ -10,15 +10,24 @@ from slotwise import limits
 
 cdef int64_t exact_position = limits.EXACT_POSITION
 
-cdef dict PLAIN = dict.fromkeys(["status", "inference_request_id"])
-cdef dict IN_QUEUE = PLAIN | {"status": "queued", "position": None}
-cdef dict IN_SLOT = PLAIN | {"status": "admitted", "admitted": None}
-cdef dict ADMITTED = dict.fromkeys(
-    ["inference_request_id", "resource_id", "logical_agent_id", "slot", "lease"]
-)
-cdef dict LEASE = dict.fromkeys(
-    ["owner_id", "lease_id", "fencing_token", "slot", "acquired_at_ms", "expires_at_ms"]
-)
+
+cdef dict form(str names):
+    """The attributes of an instance, whose copies share one table of keys and so hold only their values."""
+    kind = type("Form", (), {})
+    # CPython fits the table to its keys over the first few dozen instances.
+    for _ in range(32):
+        blank = kind()
+        for name in names.split():
+            setattr(blank, name, None)
+    return vars(blank)
+
+
+cdef dict PLAIN = form("status inference_request_id")
+cdef dict IN_QUEUE = form("status inference_request_id position")
+cdef dict IN_SLOT = form("status inference_request_id admitted")
+cdef dict ADMITTED = form("inference_request_id resource_id logical_agent_id slot lease")
+cdef dict LEASE = form("owner_id lease_id fencing_token slot acquired_at_ms expires_at_ms")
+IN_QUEUE["status"], IN_SLOT["status"] = "queued", "admitted"
 
 
 cdef int64_t position(State state, Request request) except -1:

@@ -9,7 +9,7 @@ from libc.stdint cimport INT64_MAX
 
 from slotwise.core.codec cimport Reader, field_bytes, next_field, reading
 from slotwise.core.log cimport Logged
-from slotwise.core.request cimport COMPLETED, Request
+from slotwise.core.request cimport COMPLETED, Origin, Request
 from slotwise.core.request_record cimport read_request, write_request
 from slotwise.core.resource cimport COUNTERS, Resource, Tally
 from slotwise.core.state cimport Defaults, Peer
@@ -123,11 +123,12 @@ cdef Defaults read_defaults(State state, dict record):
     return state.defaults
 
 
-cdef Py_ssize_t write_record(Writer out, Logged thing) except -1:
+cdef Py_ssize_t write_record(Writer out, Logged thing, PyObject** origin) except -1:
     cdef Py_ssize_t start = out.length
     if type(thing) is Request:
         start = out.open(REQUEST)
-        write_request(out, <Request>thing)
+        write_request(out, <Request>thing, <Origin>origin[0])
+        origin[0] = <PyObject*>(<Request>thing).origin
         return out.close(start)
     if type(thing) is Tally:
         start = out.open(TALLY)
@@ -154,14 +155,15 @@ cdef bytes write_entry(State state, Writer out, int64_t slack_bytes):
     out.number(HEADER_LAST_RESOURCE, state.last_resource_key)
     out.number(HEADER_NEEDED_FROM, state.log.needed_from())
     out.close(start)
+    cdef PyObject* origin = <PyObject*>None
     # What left comes first: its id may have been taken again since.
     for departed in state.log.departed:
-        write_record(out, <Logged>departed)
-    state.log.departed.clear()
+        write_record(out, <Logged>departed, &origin)
     cdef PyObject* thing = state.log.first_dirty()
     while thing:
-        state.log.resize(<Logged>thing, write_record(out, <Logged>thing))
+        state.log.resize(<Logged>thing, write_record(out, <Logged>thing, &origin))
         thing = (<Logged>thing).newer
+    state.log.departed.clear()
     state.log.position += out.length
     return out.take()
 
@@ -192,11 +194,13 @@ cdef int64_t replay_entry(State state, const unsigned char* data, Py_ssize_t siz
     cdef Reader field = reading(data, size), record
     cdef int64_t needed_from = 0
     cdef Logged thing
+    cdef Origin origin = None
     cdef list tallied = []
     while next_field(&field):
         record, thing = reading(field.data, field.size), None
         if field.tag == REQUEST:
-            thing = read_request(state, record)
+            thing = read_request(state, record, origin)
+            origin = (<Request>thing).origin
         elif field.tag == HEADER:
             needed_from = read_header(state, record)
         elif field.tag == TALLY:

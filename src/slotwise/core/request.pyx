@@ -46,12 +46,14 @@ cdef class Lease:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Span:
     """A lease that is over, and the state that it left its request in."""
 
 
 @cython.final
 @cython.no_gc
+@cython.freelist(64)
 cdef class Ending:
     """`ordinal` counts the requests that ended on the resource before this one."""
 

@@ -1,7 +1,7 @@
 from slotwise.core.codec cimport Reader, Writer
-from slotwise.core.request cimport Request
+from slotwise.core.request cimport Origin, Request
 from slotwise.core.state cimport State
 
 
-cdef int write_request(Writer out, Request request) except -1
-cdef Request read_request(State state, Reader field)
+cdef int write_request(Writer out, Request request, Origin previous) except -1
+cdef Request read_request(State state, Reader field, Origin previous)

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from slotwise.core.codec cimport field_bytes, field_text, next_field, reading, unzigzag, zigzag
-from slotwise.core.request cimport COMPLETED, INTERRUPTED, RUNNING, Ending, Lease, Origin, Span, origin_of
+from slotwise.core.request cimport COMPLETED, INTERRUPTED, RUNNING, Ending, Lease, Span, origin_of
 from slotwise.core.resource cimport Resource
 
 import orjson
@@ -12,7 +12,8 @@ import orjson
 from slotwise import limits
 
 cdef enum:
-    # These two come first, since together they name the request.
+    # These two come first, since together they name the request. An empty origin is that of the request
+    # before it in the entry.
     REQUEST_ID = 1
     REQUEST_ORIGIN = 2
     REQUEST_RESOURCE = 3
@@ -203,11 +204,14 @@ cdef Ending read_ending(Reader field):
     return ending
 
 
-cdef int write_request(Writer out, Request request) except -1:
+cdef int write_request(Writer out, Request request, Origin previous) except -1:
     if request.origin.encoded is None:
         request.origin.encoded = encode_origin(request.origin)
     out.text(REQUEST_ID, request.id)
-    out.blob(REQUEST_ORIGIN, request.origin.encoded, len(request.origin.encoded))
+    if request.origin is previous:
+        out.item(REQUEST_ORIGIN, 0)
+    else:
+        out.blob(REQUEST_ORIGIN, request.origin.encoded, len(request.origin.encoded))
     out.number(REQUEST_RESOURCE, (<Resource>request.resource).key)
     out.number(REQUEST_STATE, request.state)
     out.number(REQUEST_ENQUEUED, request.enqueued_ms)
@@ -233,14 +237,14 @@ cdef int write_request(Writer out, Request request) except -1:
     return 0
 
 
-cdef Request read_request(State state, Reader field):
+cdef Request read_request(State state, Reader field, Origin previous):
     """A known request is changed in place, since parked calls refer to it."""
     if not (next_field(&field) and field.tag == REQUEST_ID):
         raise ValueError("a request has no id")
     cdef str id = field_text(&field)
-    if not (next_field(&field) and field.tag == REQUEST_ORIGIN):
+    if not (next_field(&field) and field.tag == REQUEST_ORIGIN and (field.size or previous is not None)):
         raise ValueError("a request has no origin")
-    cdef Origin origin = read_origin(field_bytes(&field))
+    cdef Origin origin = read_origin(field_bytes(&field)) if field.size else previous
     cdef Request request = state.find(origin.tenant, id)
     if request is None:
         request = Request.__new__(Request)

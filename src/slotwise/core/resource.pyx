@@ -24,6 +24,9 @@ cdef inline uint64_t scattered(int64_t ordinal) noexcept:
     return <uint64_t>ordinal * 0x9E3779B97F4A7C15ULL
 
 
+cdef tuple FIRST_SLOTS = tuple([(slot,) for slot in range(256)])
+
+
 @cython.final
 cdef class Tally(Logged):
     """What changes with nearly every commit, kept apart so that the settings are not written each time."""
@@ -126,7 +129,7 @@ cdef class Resource(Logged):
         cdef const char* occupied = PyByteArray_AS_STRING(self.occupied)
         cdef const char* found
         cdef Py_ssize_t slot = self.lowest_free, known = len(self.occupied)
-        cdef list slots = []
+        cdef list slots = None if count == 1 else []
         while True:
             if slot < known:
                 found = <const char*>memchr(occupied + slot, 0, known - slot)
@@ -134,7 +137,7 @@ cdef class Resource(Logged):
             if not slots:
                 self.lowest_free = slot
             if count == 1:
-                return (slot,)
+                return FIRST_SLOTS[slot] if slot < len(FIRST_SLOTS) else (slot,)
             slots.append(slot)
             if len(slots) == count:
                 return tuple(slots)

@@ -125,6 +125,7 @@ cdef class State:
         cdef int64_t due_ms = request.deadline_ms
         if request.state == RUNNING:
             timer = &request.node
+            timer.time = request.lease.token
             due_ms = min(request.lease.expires_ms, request.lease.yield_by_ms or INT64_MAX)
         elif request.state == QUEUED and due_ms:
             timer = request.timer = <sw_node*>PyMem_Malloc(sizeof(sw_node))
@@ -132,7 +133,7 @@ cdef class State:
                 raise MemoryError
             timer[0] = request.node
         if timer:
-            timer.key, timer.time, timer.phase = -due_ms, request.enqueued_ms, 0
+            timer.key, timer.phase = -due_ms, 0
             sw_insert(&self.deadlines, timer)
             if due_ms < self.alarm_ms:
                 self.alarm_ms, self.wake_all = due_ms, True

@@ -188,7 +188,9 @@ cdef object estimated_wait_ms(State state, Request request, int64_t ahead):
         if holder.lease.yield_by_ms and holder.rank < request.rank:
             free_in_ms.append(0)
         elif run_ms:
-            free_in_ms.append(max(0, holder.lease.acquired_ms + run_ms - state.now_ms))
+            # One that has already outrun the usual is taken to have a usual run still to go.
+            left_ms = holder.lease.acquired_ms + run_ms - state.now_ms
+            free_in_ms.append(left_ms if left_ms > 0 else run_ms)
     free_in_ms.sort()
     if ahead % slots >= len(free_in_ms) or not (run_ms or ahead < slots):
         return (ahead // slots + 1) * run_ms or None
