@@ -1,0 +1,55 @@
+// What appears over a view: dialogs, questions before an action, and short notices.
+
+import { h, render } from "./dom.js";
+import { sentence } from "./format.js";
+
+const TOAST_MS = { good: 4_000, bad: 10_000 };
+
+/** Opens a modal dialog. The browser keeps the focus inside it, and gives it back afterwards. */
+export function openDialog(title, body) {
+  const dialog = document.body.appendChild(document.createElement("dialog"));
+  const close = () => dialog.close();
+  const show = (content) =>
+    render(
+      dialog,
+      h("header", h("h2", title), h("button.quiet", { "aria-label": "Close", onclick: close }, "×")),
+      h("div.body", content),
+    );
+  dialog.ariaLabel = title;
+  dialog.onmousedown = (event) => event.target === dialog && close();
+  dialog.onclose = () => dialog.remove();
+  show(body(close));
+  dialog.showModal();
+  return { show, close, isOpen: () => dialog.open };
+}
+
+export function toast(tone, text) {
+  const notice = document.getElementById("toasts").appendChild(document.createElement("div"));
+  notice.className = `toast ${tone}`;
+  notice.textContent = text;
+  if (tone !== "changing") setTimeout(() => notice.remove(), TOAST_MS[tone]);
+  return notice;
+}
+
+/** Asks, and then does it. `run` resolves to the words that say how it went. */
+export function confirmThen({ verb, subject, consequence, run }, after) {
+  async function proceed() {
+    const working = toast("changing", `${verb}: waiting for the server…`);
+    try {
+      toast("good", await run());
+    } catch (error) {
+      toast("bad", sentence(`${verb} failed: ${error.message}`));
+    }
+    working.remove();
+    after();
+  }
+  openDialog(`${verb}?`, (close) => [
+    h("p.subject", h("bdi", subject)),
+    h("p", consequence),
+    h(
+      "footer",
+      h("button", { autofocus: true, onclick: close }, "Go back"),
+      h("button.danger", { onclick: () => (close(), proceed()) }, verb),
+    ),
+  ]);
+}

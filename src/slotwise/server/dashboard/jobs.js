@@ -1,0 +1,72 @@
+// The list of jobs, newest first.
+
+import { get, nowMs, path, post } from "./api.js";
+import { confirmThen } from "./dialogs.js";
+import { h } from "./dom.js";
+import { NONE, ago, count, runTime } from "./format.js";
+import { action, actionsColumn, card, choice, empty, heading, name, pill, table } from "./widgets.js";
+
+const PAGE = 50;
+const STATUSES = [
+  [null, "All"],
+  ["running", "Running"],
+  ["success", "Succeeded"],
+  ["failed", "Failed"],
+];
+
+export const hasEnded = (job) => job.status === "success" || job.status === "failed";
+
+export function stopJob({ job_id: id }, after) {
+  const consequence = "Its running ops are stopped, and the others never start.";
+  const run = () => post(path`v1/jobs/${id}/stop`).then(() => "Job stopped.");
+  confirmThen({ verb: "Stop job", subject: id, consequence, run }, after);
+}
+
+export function open(page) {
+  let status = null;
+  let cursors = [];
+
+  const columns = [
+    ["Job", (job) => h("a.id", { href: `#/jobs/${job.job_id}` }, name(job.job_id)), "request"],
+    ["Status", (job) => pill(job.status)],
+    ["Detail", (job) => h("span.note", name(detail(job))), "minor wide"],
+    ["Ops", (job) => count(job.op_count), "number minor"],
+    ["By", (job) => name(job.subject ?? NONE), "minor"],
+    ["Submitted", (job) => ago(job.created_at_ms, nowMs()), "minor"],
+    ["Ran for", (job) => runTime(job, nowMs()), "number minor"],
+    actionsColumn((job) => !hasEnded(job) && action("Stop", job.job_id, () => stopJob(job, page.refresh))),
+  ];
+
+  function turnTo(newCursors, newStatus = status) {
+    [cursors, status] = [newCursors, newStatus];
+    page.refresh();
+  }
+
+  function draw({ jobs, next }) {
+    const none = status
+      ? empty("No such jobs", "Choose All to see the others.")
+      : empty(
+          "No jobs yet",
+          "A job is a graph of processes, containers and model calls.",
+          "slotwise job submit job.yaml",
+        );
+    return [
+      heading("Jobs", "Graphs of processes, containers and model calls."),
+      card(
+        { title: "Newest first", tools: choice("Status", STATUSES, status, (chosen) => turnTo([], chosen)) },
+        jobs.length ? table("Jobs", columns, jobs, (job) => job.job_id) : none,
+        cursors.length > 0 &&
+          h("button.more", { key: "newer", onclick: () => turnTo(cursors.slice(0, -1)) }, "Newer jobs"),
+        next && h("button.more", { key: "older", onclick: () => turnTo([...cursors, next]) }, "Older jobs"),
+      ),
+    ];
+  }
+
+  const load = () => get("v1/jobs", { status, after: cursors.at(-1), limit: PAGE });
+  return { title: "Jobs", needsGrant: true, load, draw };
+}
+
+function detail(job) {
+  if (!hasEnded(job)) return job.current_group ? `in ${job.current_group}` : "";
+  return job.error ?? (job.stop_reason === "completed" ? "" : (job.stop_reason ?? ""));
+}
