@@ -116,6 +116,8 @@ class Authority:
             record = self._store.renew(record.grant, renewed)
         if record is None or record.revoked_at_ms is not None:
             raise _refusal("revoked")
+        if record.grant.key_id != key.key_id:  # The key was rotated in the meantime.
+            return self.renew(grant)
         return IssuedGrant(record.grant, tokens.sign(record.grant, key))
 
     def issue_transient(

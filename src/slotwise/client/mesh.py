@@ -60,7 +60,7 @@ class _Connected:
         ca_file: Folder | None = None,
         transport: Transport | None = None,
     ) -> None:
-        """What is not given comes from `SLOTWISE_URL`, `SLOTWISE_TOKEN` and a local server's data directory."""
+        """What is not given comes from `SLOTWISE_URL`, `SLOTWISE_TOKEN` and the data directory."""
         self.transport = transport or Transport(url, token=token, data_dir=data_dir, ca_file=ca_file)
 
     def __enter__(self) -> Self:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from slotwise.jobs.service import JobService
     from slotwise.mesh.enrolment import Enrolment
     from slotwise.mesh.registry import Registry
+    from slotwise.mesh.remote.fleet import Fleet
     from slotwise.runners import ModelPool
     from slotwise.server.gate import Gate
     from slotwise.server.metrics.commit_times import CommitTimes
@@ -47,6 +48,7 @@ class Parts:
     model_activity: ModelActivity = field(init=False)
     mesh: Registry = field(init=False)
     enrolment: Enrolment = field(init=False)
+    fleet: Fleet = field(init=False)
     gateway: Gateway = field(init=False)
     jobs: JobService = field(init=False)
 

@@ -39,6 +39,7 @@ MAX_PAGE: Final = 10_000
 
 T = TypeVar("T")
 
+_JOB_ID: Final = re.compile("job-[0-9a-f]+")
 _HAS_A_TOKEN: Final = {"Cache-Control": "no-store"}
 
 routes = web.RouteTableDef()
@@ -223,7 +224,7 @@ def _worker(request: web.Request) -> Worker:
 
 
 def _pool(request: web.Request) -> WorkerPool:
-    """The server's administrator also reaches another tenant's pool, by `tenant_id` or by an id of its own."""
+    """The server's administrator also reaches another tenant's pool, by `tenant_id` or a unique id."""
     pools, name, (tenant_id, _) = request.app[PARTS].mesh.pools, request.match_info["id"], _scope(request)
     if pool := pools.find(tenant_id or request[GRANT].tenant_id, name):
         return pool
@@ -233,17 +234,11 @@ def _pool(request: web.Request) -> WorkerPool:
 
 
 def _op_workload(request: web.Request, name: str) -> Workload | None:
-    """None unless `name` starts with a job that the caller can see, since a model's name can have a colon too."""
-    job_id, colon, op_id = name.partition(":")
-    if not colon:
+    """None unless `name` starts with a job's id, since a model's name can have a colon too."""
+    job_id, _, op_id = name.partition(":")
+    if not _JOB_ID.fullmatch(job_id):
         return None
-    grant = request[GRANT]
-    try:
-        job = request.app[PARTS].jobs.find(job_id, grant)
-    except NotFound:
-        if re.fullmatch(r"job-[0-9a-f]{19}", job_id):
-            raise
-        return None
+    job = request.app[PARTS].jobs.find(job_id, grant := request[GRANT])
     job.op(op_id)  # Refuses an op that the job does not have.
     owner = job.record.owner or grant
     return op_workload(job.plan.ops[op_id], owner.tenant_id, owner.application_id)
