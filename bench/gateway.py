@@ -8,6 +8,7 @@ import contextlib
 import functools
 import os
 import resource
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -65,7 +66,9 @@ def litellm_version() -> str:
 def litellm(upstream: str) -> Iterator[Serving]:
     target = {"model": "openai/instant", "api_base": f"{upstream}/v1", "api_key": "none"}
     config = {"model_list": [{"model_name": "instant", "litellm_params": target}]}
+    key = f"sk-{secrets.token_hex(32)}"
     env = os.environ | {
+        "LITELLM_MASTER_KEY": key,
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",
         "LITELLM_LOG": "ERROR",
         "LITELLM_MODE": "PRODUCTION",
@@ -76,14 +79,15 @@ def litellm(upstream: str) -> Iterator[Serving]:
         flags = ["--config", file.name, "--host", "127.0.0.1", "--port", port, "--telemetry", "False"]
         command = [CACHE / "litellm/bin/litellm", *flags]
         with running(command, port=port, core=SERVER_CORE, env=env, stderr=subprocess.DEVNULL) as proxy:
-            yield Serving(f"http://127.0.0.1:{port}", proxy.pid)
+            yield Serving(f"http://127.0.0.1:{port}", proxy.pid, key)
 
 
-def request(question: str) -> bytes:
+def request(server: Serving, question: str) -> bytes:
     body = orjson.dumps(
         {"model": "instant", "messages": [{"role": "user", "content": question}], "stream": True}
     )
     head = b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    head += b"Authorization: Bearer %b\r\n" % (server.token or "none").encode()
     return head + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
 
 
@@ -99,7 +103,7 @@ class Sample:
 
 def hammer(server: Serving, seconds: float) -> Sample:
     """Only a stream that has every token and its `[DONE]` counts."""
-    asked = request("What is the capital of France?")
+    asked = request(server, "What is the capital of France?")
 
     async def client(until_s: float) -> int:
         reader, writer = await connect(server)
@@ -161,7 +165,8 @@ def cpu(quick: bool) -> list[Row]:
 
 
 def against_litellm(quick: bool) -> list[Row]:
-    note = f"{LOAD}; LiteLLM {litellm_version()}: one worker, no database, keys or callbacks, logs at ERROR"
+    settings = "one worker, a master key, no database or callbacks, logs at ERROR"
+    note = f"{LOAD}; LiteLLM {litellm_version()}: {settings}"
     samples = contest(litellm, quick, rounds=3)
     rates = {name: [sample.per_second for sample in each] for name, each in samples.items()}
     return [
@@ -176,7 +181,7 @@ def streams(quick: bool) -> list[Row]:
 
     async def listen(server: Serving) -> asyncio.StreamWriter:
         reader, writer = await connect(server)
-        writer.write(request("trickle"))
+        writer.write(request(server, "trickle"))
         for _ in range(2 if quick else 20):
             await reader.readuntil(b" word")
         return writer

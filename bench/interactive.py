@@ -93,7 +93,7 @@ async def under_flood(server: Serving, questions: int, flood: int, tokens: int) 
 
 
 def flood(quick: bool) -> list[Row]:
-    sizes = (2, 4, 24) if quick else (10, FLOOD, 96)
+    sizes = (2, 4, 24) if quick else (10, FLOOD, 128)
     servers = {
         "Slotwise": inference.slotwise(inference.real_config("smol")),
         "llama-server": inference.llama_server(),

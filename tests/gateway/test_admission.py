@@ -84,6 +84,7 @@ async def test_a_grant_sees_and_uses_only_its_models(rig):
         ({"model": "one", "messages": ["hi"]}, {}, 400, "messages[0]"),
         (asking("one", stream="yes"), {}, 400, "stream"),
         (asking("one", stream_options=3), {}, 400, "stream_options"),
+        (asking("one", suffix="}"), {}, 400, "suffix"),
         (asking("one", n=0), {}, 400, "n must"),
         (asking("two", n=3), {}, 400, "parallel"),
         (asking("one@batch", stop=[1]), {}, 400, "stop"),

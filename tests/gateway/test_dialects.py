@@ -16,7 +16,10 @@ from slotwise.gateway.dialects.anthropic import Messages
 from slotwise.gateway.dialects.ollama import Chat, Embed, Generate
 from slotwise.gateway.dialects.responses import Responses
 from tests.gateway.rig import asking, content, until
-from tests.support.fake_runner import text
+from tests.support.fake_hub import FakeHub
+from tests.support.fake_runner import FakeRunner, text
+from tests.support.models import tiny_gguf
+from tests.support.server import Server
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n").decode()
 IMAGE = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}
@@ -277,3 +280,19 @@ async def test_every_dialect_works_in_front_of_another_server(rig):
     cut = await rig.call({"model": "hosted", "input": "a", "max_output_tokens": 2}, path="/v1/responses")
     assert cut["incomplete_details"] == {"reason": "max_output_tokens"}
     assert "tools" in (await rig.call({"model": "hosted"}, path="/api/show"))["capabilities"]
+
+
+def test_ollama_pulls_a_repository_and_can_use_it_at_once(tmp_path):
+    with FakeHub() as hub:
+        hub.repositories["acme/tiny-GGUF"] = {
+            "tiny-Q8_0.gguf": tiny_gguf(tmp_path / "tiny.gguf").read_bytes()
+        }
+        env = {"HF_ENDPOINT": hub.url, "SLOTWISE_CACHE_DIR": tmp_path / "cache"}
+        with Server(tmp_path, FakeRunner(tmp_path).config(), env=env) as server:
+            client = ollama.Client(server.url)
+            *steps, last = client.pull("hf.co/acme/tiny-GGUF", stream=True)
+            assert any(step.total and step.completed == step.total for step in steps)
+            assert last.status == "success"
+            assert client.chat("hf.co/acme/tiny-GGUF", MESSAGES).message.content == text(8)
+            with pytest.raises(ollama.ResponseError, match="acme/missing"):
+                list(client.pull("acme/missing", stream=True))

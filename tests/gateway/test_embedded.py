@@ -110,7 +110,7 @@ async def test_a_reply_continues_on_ollamas_runner_too(tmp_path):
             undisturbed = await gateway.chat(counting)
 
             exchange, outlet = Chat(counting | WITH_USAGE), Collected()
-            ticket = write_ticket(pool, exchange.body, EMBEDDED, priority="batch")
+            ticket = write_ticket(pool.catalogue, exchange.body, EMBEDDED, priority="batch")
             streaming = asyncio.create_task(gateway.stream(ticket, exchange, outlet))
             await outlet.speaking.wait()
             await gateway.chat(asking("m", max_tokens=1), priority="interactive")

@@ -127,6 +127,9 @@ def test_ollama_client(_real_rig):
     with pytest.raises(ollama.ResponseError, match="num_ctx") as refusal:
         client.generate("smol", "word " * 600, options=options)
     assert refusal.value.status_code == 400
+    with pytest.raises(ollama.ResponseError, match="mmproj") as refusal:
+        client.generate("smol", "What is this?", images=[b"\x89PNG"])
+    assert refusal.value.status_code == 400
     assert {r["id"] for r in runners} <= {
         r["id"] for r in _real_rig.server.request("GET", "/v1/runners").json["runners"]
     }

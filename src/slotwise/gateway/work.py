@@ -118,6 +118,8 @@ def failure(detail: Any, status: int | None = None) -> SlotwiseError:
             "model's configuration",
             code="context_length_exceeded",
         )
+    if "input is not supported" in message:  # llama-server's 500 for an image, where the model takes none
+        return InvalidInput(message, code="unsupported")
     if kind := _BY_STATUS.get(status):
         return kind(message, code=code if isinstance(code, str) else None)
     return RunnerError(f"the runner failed with status {status}: {message}", code=REFUSED)
