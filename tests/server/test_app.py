@@ -6,6 +6,7 @@ Each test runs twice: straight to the leader's application, and through another 
 import asyncio
 import gzip
 import hashlib
+import logging
 import socket
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
+from slotwise import limits
 from slotwise.auth import Authority, Subject, Terms
 from slotwise.config import Config, ServerSettings
 from slotwise.errors import QueueFull
@@ -23,6 +25,7 @@ from slotwise.server.forwarding import Forwarder
 from slotwise.server.gate import Gate
 from slotwise.server.parts import Parts
 from slotwise.server.replies import json_reply, read_body, read_json
+from slotwise.server.request_ids import current_request_id
 
 PAGE = "https://app.example"
 
@@ -66,6 +69,7 @@ def make_routes(waiting, left, proceed):
         await response.write(b"last\n")
         return response
 
+    @routes.get("/v1/workers/{id}/link")
     @routes.get("/v1/jobs/{id}/logs")
     async def echo(request):
         websocket = web.WebSocketResponse()
@@ -242,4 +246,42 @@ async def test_a_stop_ends_waiters_at_once_and_gives_streams_a_bounded_grace(sit
     else:
         with pytest.raises(aiohttp.ClientPayloadError):
             await stream.read()
+    await draining
+
+
+async def test_a_body_that_stops_arriving_is_refused(site, monkeypatch):
+    monkeypatch.setattr(limits, "SLOW_SENDER_MS", 20)
+
+    async def half():
+        yield b"{"
+        await site.proceed.wait()
+
+    reply = await site.http.post("/v1/completions", data=half())
+    assert (reply.status, (await reply.json())["error"]["code"]) == (408, "too_slow")
+    assert not site.calls
+
+
+async def test_a_line_logged_during_a_call_has_its_id(site):
+    ids = []
+    logger = logging.getLogger("slotwise.server.app")
+    logger.addFilter(note := lambda _: ids.append(current_request_id()))
+    try:
+        reply = await site.http.post("/v1/completions", json={"fail": "defect"})
+    finally:
+        logger.removeFilter(note)
+    assert ids == reply.headers.getall("X-Request-Id")
+
+
+async def test_a_workers_link_outlasts_the_streams_at_a_stop(site):
+    link = await site.http.ws_connect("/v1/workers/w/link", headers=site.headers)
+    waiter = asyncio.create_task(site.http.post("/v1/admission/acquire", json={"wait": 1}))
+    await site.waiting.wait()
+    stream = await site.http.post("/v1/chat/completions")
+    draining = asyncio.create_task(drain(site.calls, 60))
+    assert (await waiter).status == 503
+    await link.send_bytes(b"still here")
+    assert await link.receive_bytes() == b"still here"
+    site.proceed.set()
+    assert await stream.read() == b"first\nlast\n"
+    assert (await link.receive()).extra == "stopping"
     await draining

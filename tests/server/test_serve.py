@@ -8,6 +8,7 @@ import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import aiohttp
 import pytest
@@ -82,7 +83,7 @@ def test_a_start_that_fails_names_the_cause_and_changes_nothing(guarded, tmp_pat
         ({"flags": flags | {"data_dir": guarded.data_dir}}, rf"another server \(pid {guarded.pid}"),
     ]:
         with pytest.raises(SlotwiseError, match=message):
-            serve(Sources(environ={}, **sources), print)
+            serve(Sources(environ={}, **sources), Mock())
     failed = run_cli("serve", "--data-dir", data_dir, "--port", guarded.port)
     assert failed.returncode == 1 and not data_dir.exists()
     assert failed.stderr.startswith(

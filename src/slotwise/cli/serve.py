@@ -1,18 +1,17 @@
 """`slotwise serve`."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
 import click
 
-from slotwise.cli.options import printable
 
-
-class LogFormat(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        # A message can quote what a client sent. Indenting keeps it from passing for a line of its own.
-        return printable(super().format(record), multiline=True).replace("\n", "\n    ")
+def _one_of(*words: str) -> dict[str, Any]:
+    """Not a `click.Choice`: the configuration words the refusal, the same for a flag and for the file."""
+    return {
+        "metavar": "|".join(words),
+        "shell_complete": lambda _context, _option, typed: [word for word in words if word.startswith(typed)],
+    }
 
 
 @click.command()
@@ -26,11 +25,24 @@ class LogFormat(logging.Formatter):
     metavar="FILE",
     help="A TOML file. SIGHUP reads it again.",
 )
-@click.option("--data-dir", metavar="DIR", help="Where the ledger, grants, jobs and logs are kept.")
+@click.option(
+    "--data-dir",
+    type=click.Path(readable=False),
+    metavar="DIR",
+    help="Where the ledger, grants, jobs and logs are kept.",
+)
 @click.option("--host", metavar="HOST", help="The address to listen on.  [default: 127.0.0.1]")
 @click.option("--port", metavar="PORT", help="The port; 0 takes any free one.  [default: 8470]")
-@click.option("--durability", metavar="disk|process", help="Whether admission flushes before it answers.")
+@click.option(
+    "--durability", **_one_of("disk", "process"), help="Whether admission flushes before it answers."
+)
 @click.option("--workers", metavar="N", help="Processes that share the port and the ledger.  [default: 1]")
+@click.option("--log-format", **_one_of("plain", "json"), help="How the log is written.  [default: plain]")
+@click.option(
+    "--log-level",
+    **_one_of("debug", "info", "warning", "error"),
+    help="The least that is logged.  [default: info]",
+)
 @click.option(
     "--from-ollama",
     is_flag=False,
@@ -53,14 +65,10 @@ def command(
     MODEL is a GGUF file, a folder of them, or a Hugging Face repository. With none, the server needs no
     runner and no network.
     """
+    from slotwise.cli.server_log import ServerLog
     from slotwise.config import Sources
     from slotwise.server.process import serve
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(LogFormat("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.getLogger().addHandler(handler)
-    logging.getLogger("slotwise").setLevel(logging.INFO)
-
     given = {name: value for name, value in flags.items() if value is not None}
     sources = Sources(file=file, flags=given, models=models, from_ollama=from_ollama)
-    context.exit(serve(sources, lambda banner: click.echo(printable(banner, multiline=True))))
+    context.exit(serve(sources, ServerLog()))

@@ -13,14 +13,16 @@ from aiohttp.typedefs import Handler, Middleware
 
 from slotwise import limits
 from slotwise.errors import InvalidInput, NotFound, SlotwiseError, TooLarge
-from slotwise.server import cors
+from slotwise.server import cors, request_ids
 from slotwise.server.access import GRANT, need_of
-from slotwise.server.calls import Call, stopping_error
-from slotwise.server.gate import INFERENCE, Gate, Need
+from slotwise.server.calls import Call, Stay, stopping_error
+from slotwise.server.gate import INFERENCE, WORKER_HEARTBEAT, Gate, Need
 from slotwise.server.parts import PARTS, Parts
-from slotwise.server.replies import error_reply
+from slotwise.server.replies import TooSlow, error_reply
+from slotwise.server.request_ids import request_id
 
 logger = logging.getLogger(__name__)
+access_logger = logging.getLogger("slotwise.access")
 protocol_logger = logging.getLogger("slotwise.server.http")
 # Bytes that are not HTTP are the sender's fault, and aiohttp's report would quote them, secrets included.
 protocol_logger.addFilter(
@@ -29,6 +31,8 @@ protocol_logger.addFilter(
 
 _API_KEY: Final = "X-Api-Key"
 _CLOSE_CODES: Final = {401: WSCloseCode.POLICY_VIOLATION, 503: WSCloseCode.GOING_AWAY}
+# A call with no need is one that is forwarded, and the leader ends it in its time.
+_STAYS: Final = {None: Stay.FOR_GRACE, INFERENCE: Stay.FOR_GRACE, WORKER_HEARTBEAT: Stay.TO_THE_END}
 _WHILE_STOPPING: Final = ("/v1/admission/renew", "/v1/admission/release")
 
 
@@ -46,32 +50,41 @@ async def start_app(
         client_max_size=limits.INFERENCE_BODY_BYTES,
     )
     app[PARTS] = parts
-    app.on_response_prepare.append(functools.partial(cors.share, gate))
+    app.on_response_prepare.append(functools.partial(_add_headers, gate))
     for table in tables:
         app.add_routes(table)
     needs.update((route, need_of(route)) for route in app.router.routes())
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
-        access_log=logger if parts.config.server.access_log else None,
+        access_log=access_logger if parts.config.server.access_log else None,
         access_log_class=_AccessLog,
         logger=protocol_logger,
         shutdown_timeout=1.0,
+        # Counted until a whole head has come, so it also ends a connection that trickles one.
+        keepalive_timeout=limits.IDLE_CONNECTION_MS / 1000,
     )
     await runner.setup()
     return runner
 
 
+async def _add_headers(gate: Gate, request: web.Request, response: web.StreamResponse) -> None:
+    """Runs as any reply's headers go out, so that streams have them too."""
+    response.headers[request_ids.HEADER] = request_id(request)
+    cors.share(gate, request, response)
+
+
 def _middleware(
     parts: Parts, gate: Gate, needs: dict[web.AbstractRoute, Need], calls: set[Call], forward: Handler | None
 ) -> Middleware:
-    stopping = parts.stopping.is_set
+    stopping, serving = parts.stopping.is_set, request_ids.serving
 
     @web.middleware
     async def admit(request: web.Request, handler: Handler) -> web.StreamResponse:
         headers, need = request.headers, needs.get(request.match_info.route)
-        call, grant = Call(need is INFERENCE or need is None), None
+        call, grant = Call(_STAYS.get(need, Stay.BRIEFLY)), None
         calls.add(call)
+        serving[call.task] = request
         try:
             # On a connection that was already open, only a holder's last renewal or release is still of use.
             if stopping() and request.path not in _WHILE_STOPPING:
@@ -95,6 +108,7 @@ def _middleware(
             return _refuse(request, error)
         finally:
             calls.discard(call)
+            del serving[call.task]
             if grant is not None:
                 gate.watch.discard(grant, call.interrupt)
 
@@ -131,6 +145,10 @@ def _reply_for(request: web.Request, error: Exception) -> web.Response:
     path = request.path
     route = f"{request.method} {request.rel_url.raw_path[:200]}"
     match error:
+        case TooSlow():
+            reply = error_reply(path, error)
+            reply.force_close()
+            return reply
         case SlotwiseError():
             return error_reply(path, error)
         case web.HTTPNotFound():
@@ -161,5 +179,14 @@ class _AccessLog(AbstractAccessLogger):
     """Leaves out the query and the headers, which can hold secrets."""
 
     def log(self, request: web.BaseRequest, response: web.StreamResponse, time: float) -> None:
-        peer, path = request.remote or "-", request.rel_url.raw_path
-        self.logger.info("%s %s %s %d %.1f ms", peer, request.method, path, response.status, time * 1000)
+        call = {
+            "peer": request.remote or "-",
+            "method": request.method,
+            "path": request.rel_url.raw_path,
+            "status": response.status,
+            "duration_ms": round(time * 1000, 1),
+        }
+        admission_id = response.headers.get("X-Slotwise-Request-Id")
+        ids = {"request_id": request_id(request), "inference_request_id": admission_id}
+        tail = f" {admission_id}" if admission_id else ""
+        self.logger.info("%s %s %s %d %.1f ms%s", *call.values(), tail, extra={"fields": call | ids})

@@ -1,6 +1,7 @@
 """The calls in progress, so that a revocation or a stop can end them with a reason."""
 
 import asyncio
+from enum import Enum, auto
 from typing import Any, Final
 
 from slotwise.errors import SlotwiseError, Unavailable
@@ -10,13 +11,22 @@ SETTLE_S: Final = 0.25
 UNWIND_S: Final = 5.0
 
 
-class Call:
-    __slots__ = ("lingers", "reason", "task")
+class Stay(Enum):
+    """How long a call may go on once the server is stopping."""
 
-    def __init__(self, lingers: bool) -> None:
+    BRIEFLY = auto()
+    """Such as waiting for a slot or following a log."""
+    FOR_GRACE = auto()
+    TO_THE_END = auto()
+    """It carries the work of others, as a worker's link does, and so must outlast them."""
+
+
+class Call:
+    __slots__ = ("reason", "stay", "task")
+
+    def __init__(self, stay: Stay) -> None:
         self.task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
-        self.lingers = lingers
-        """Whether it gets the grace period at a stop. Waiting for a slot or following a log does not."""
+        self.stay = stay
         self.reason: SlotwiseError | None = None
 
     def interrupt(self, reason: SlotwiseError) -> None:
@@ -31,17 +41,15 @@ def stopping_error() -> Unavailable:
 
 async def drain(calls: set[Call], grace_s: float) -> None:
     """Returns when `calls`, from which each call removes itself, has ended one way or another."""
-    reason = stopping_error()
-    await _wait(calls, SETTLE_S)
-    for call in calls:
-        if not call.lingers:
-            call.interrupt(reason)
-    await _wait(calls, grace_s)
-    for call in calls:
-        call.interrupt(reason)
-    await _wait(calls, UNWIND_S)
-
-
-async def _wait(calls: set[Call], timeout_s: float) -> None:
-    if calls:
-        await asyncio.wait([call.task for call in calls], timeout=timeout_s)
+    brief, ordinary = [Stay.BRIEFLY], [Stay.BRIEFLY, Stay.FOR_GRACE]
+    for awaited, timeout_s, interrupted in (
+        (ordinary, SETTLE_S, brief),
+        (ordinary, grace_s, ordinary),
+        (ordinary, UNWIND_S, list(Stay)),
+        (list(Stay), UNWIND_S, []),
+    ):
+        if tasks := [call.task for call in calls if call.stay in awaited]:
+            await asyncio.wait(tasks, timeout=timeout_s)
+        for call in calls:
+            if call.stay in interrupted:
+                call.interrupt(stopping_error())

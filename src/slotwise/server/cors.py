@@ -6,7 +6,7 @@ from aiohttp import hdrs, web
 
 from slotwise.server.gate import Gate
 
-_EXPOSED: Final = "X-Slotwise-Request-Id, X-Slotwise-Queue-Ms, Retry-After"
+_EXPOSED: Final = "X-Request-Id, X-Slotwise-Request-Id, X-Slotwise-Queue-Ms, Retry-After"
 
 
 def is_preflight(request: web.Request) -> bool:
@@ -23,8 +23,7 @@ def preflight_reply(request: web.Request) -> web.Response:
     return web.Response(status=204, headers=headers)
 
 
-async def share(gate: Gate, request: web.Request, response: web.StreamResponse) -> None:
-    """Runs as any reply's headers go out, so that streams have them too."""
+def share(gate: Gate, request: web.Request, response: web.StreamResponse) -> None:
     if (origin := request.headers.get(hdrs.ORIGIN)) is not None and gate.allows_origin(origin):
         response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = origin
         response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = _EXPOSED

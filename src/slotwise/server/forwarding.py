@@ -13,6 +13,7 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from slotwise.errors import Unavailable
+from slotwise.server import request_ids
 
 _PER_CONNECTION: Final = (
     "Connection",
@@ -56,6 +57,7 @@ class Forwarder:
 
     async def _relay(self, request: web.Request) -> web.StreamResponse:
         headers = _end_to_end(request.headers)
+        headers[request_ids.HEADER] = request_ids.request_id(request)
         if headers.popall(hdrs.CONTENT_ENCODING, None):  # aiohttp has decompressed the body.
             headers.popall(hdrs.CONTENT_LENGTH, None)
         async with self._session.request(

@@ -2,7 +2,6 @@
 
 import asyncio
 import importlib
-import importlib.util
 import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -21,6 +20,7 @@ from slotwise.server.calls import Call, drain
 from slotwise.server.claim import claimed, publish_address
 from slotwise.server.forwarding import Forwarder
 from slotwise.server.gate import Gate
+from slotwise.server.metrics.commit_times import CommitTimes
 from slotwise.server.parts import Parts
 from slotwise.server.sockets import Sockets, bind_ahead, bind_all
 from slotwise.telemetry import Telemetry
@@ -46,8 +46,7 @@ logger = logging.getLogger(__name__)
 
 def route_modules(names: Sequence[str]) -> list[ModuleType]:
     """Imported only when a server starts, so that a mistake in the configuration is reported quickly."""
-    paths = [f"slotwise.server.routes.{name}" for name in names]
-    return [importlib.import_module(path) for path in paths if importlib.util.find_spec(path)]
+    return [importlib.import_module(f"slotwise.server.routes.{name}") for name in names]
 
 
 def reloadable(old: Config, new: Config) -> Config:
@@ -57,12 +56,13 @@ def reloadable(old: Config, new: Config) -> Config:
 
 
 class Frame:
-    """`async with Frame(config, sockets)` serves until the block ends, and then stops cleanly."""
+    """`async with Frame(...)` serves until the block ends, and then stops cleanly."""
 
     parts: Parts
 
-    def __init__(self, config: Config, sockets: Sockets) -> None:
+    def __init__(self, config: Config, sockets: Sockets, commit_times: CommitTimes, worker: int = 0) -> None:
         self._config, self._sockets = config, sockets
+        self._commit_times, self._worker = commit_times, worker
         self._modules = route_modules(EVERY_WORKER + LEADER_ONLY if sockets.leads else EVERY_WORKER)
         self._calls: set[Call] = set()
         self._servers: list[asyncio.Server] = []
@@ -101,13 +101,14 @@ class Frame:
         config, stack = self._config, self._stack
         scheduler = AsyncScheduler(config.data_dir, durability=config.server.durability)
         await stack.enter_async_context(scheduler)
+        scheduler.store.on_commit = self._commit_times.recorder(self._worker)
         authority = stack.enter_context(Authority(config.data_dir))
         gate = Gate(authority, config.server, loopback=self._sockets.loopback)
         stack.callback(gate.watch.close)
         self.parts = Parts(
             config=config, url=self._sockets.local_url, scheduler=scheduler, authority=authority, gate=gate
         )
-        self.parts.listen = self._listen
+        self.parts.listen, self.parts.commit_times = self._listen, self._commit_times
         if not self._sockets.leads:
             return
         await self._register(config)
@@ -180,6 +181,6 @@ async def embedded(config: Config) -> AsyncIterator[Parts]:
     """A whole server on the running loop, with one worker and no signal handlers."""
     config = msgspec.structs.replace(config, server=msgspec.structs.replace(config.server, workers=1))
     with bind_all(config.server) as sockets, claimed(config.data_dir):
-        async with Frame(config, sockets) as frame:
+        async with Frame(config, sockets, CommitTimes(1)) as frame:
             publish_address(config.data_dir, sockets)
             yield frame.parts

@@ -6,36 +6,46 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Final
+from typing import Final, Protocol
 
 import uvloop
 
-from slotwise.config import Sources, load
+from slotwise.config import ServerSettings, Sources, load
 from slotwise.errors import SlotwiseError
 from slotwise.server.banner import banner
 from slotwise.server.claim import claimed, leader_socket, publish_address
 from slotwise.server.frame import EVERY_WORKER, LEADER_ONLY, Frame, route_modules
+from slotwise.server.metrics.commit_times import CommitTimes
 from slotwise.server.sockets import bind_all
 from slotwise.server.workers import SIGNALS, Supervisor, Worker
 
 # Children inherit the limit, and some of them close every possible descriptor as they start.
 OPEN_FILES: Final = 1 << 20
+# Python's own threshold makes young collections cost several percent under load.
+GC_THRESHOLD: Final = 20_000
 
 logger = logging.getLogger(__name__)
 
 
-def serve(sources: Sources, announce: Callable[[str], None]) -> int:
-    """Serves until SIGTERM or SIGINT, and returns the exit code. `announce` gets the banner."""
+class Log(Protocol):
+    def configure(self, settings: ServerSettings) -> None: ...
+
+    def announce(self, banner: str) -> None: ...
+
+
+def serve(sources: Sources, log: Log) -> int:
+    """Serves until SIGTERM or SIGINT, and returns the exit code."""
     config = load(sources)
+    log.configure(config.server)
     _raise_open_file_limit()
     # The order matters: nothing is written until the configuration and the port have proved good.
     with bind_all(config.server) as sockets, claimed(config.data_dir):
         publish = functools.partial(publish_address, config.data_dir, sockets)
+        commit_times = CommitTimes(config.server.workers)
 
         def work(worker: Worker) -> None:
-            uvloop.run(_run(worker, sources, announce))
+            uvloop.run(_run(worker, sources, log, commit_times))
 
         if config.server.workers == 1:
             work(Worker(config=config, sockets=sockets, on_ready=publish))
@@ -45,8 +55,9 @@ def serve(sources: Sources, announce: Callable[[str], None]) -> int:
             return Supervisor(config, sources, sockets.with_leader(sock), work).run(publish)
 
 
-async def _run(worker: Worker, sources: Sources, announce: Callable[[str], None]) -> None:
+async def _run(worker: Worker, sources: Sources, log: Log, commit_times: CommitTimes) -> None:
     config, sockets = worker.config, worker.sockets
+    log.configure(config.server)  # A replacement's may be newer than the parent's.
     loop, hangup = asyncio.get_running_loop(), asyncio.Event()
     serving = asyncio.current_task()
     assert serving is not None
@@ -71,15 +82,16 @@ async def _run(worker: Worker, sources: Sources, announce: Callable[[str], None]
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     with suppress(asyncio.CancelledError):
-        async with Frame(config, sockets) as frame:
+        async with Frame(config, sockets, commit_times, worker.index) as frame:
             gc.freeze()  # What start-up made lives for ever, and need not be walked by every collection.
+            gc.set_threshold(GC_THRESHOLD)
             if sockets.leads and not worker.is_replacement:
-                announce(banner(frame.parts, sockets))
+                log.announce(await asyncio.to_thread(banner, frame.parts, sockets))
             worker.on_ready()
             try:
                 while await hangup.wait():
                     hangup.clear()
-                    await _reload(frame, sources, worker)
+                    await _reload(frame, sources, worker, log)
             finally:
                 stopped = True
                 serving.uncancel()
@@ -87,7 +99,7 @@ async def _run(worker: Worker, sources: Sources, announce: Callable[[str], None]
                     logger.info("Stopping.")
 
 
-async def _reload(frame: Frame, sources: Sources, worker: Worker) -> None:
+async def _reload(frame: Frame, sources: Sources, worker: Worker, log: Log) -> None:
     try:
         await frame.reload(await asyncio.to_thread(load, sources))
     except SlotwiseError as error:
@@ -96,6 +108,7 @@ async def _reload(frame: Frame, sources: Sources, worker: Worker) -> None:
     except Exception:
         logger.exception("Keeping the last good configuration: the reload failed")
     else:
+        log.configure(frame.parts.config.server)
         if worker.sockets.leads:
             worker.on_reloaded()
             logger.info("Reloaded the configuration.")

@@ -1,11 +1,12 @@
 """JSON in and out, and errors in the shape that each route's clients expect."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any, Final, TypeVar
 
 import msgspec
 import orjson
-from aiohttp import web
+from aiohttp import StreamReader, web
 
 from slotwise import limits
 from slotwise.documents import decode_text
@@ -23,6 +24,10 @@ _ANTHROPIC_TYPES: Final = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
+
+
+class TooSlow(InvalidInput):
+    status, code = 408, "too_slow"
 
 
 def json_reply(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -53,14 +58,21 @@ async def read_body(request: web.Request, max_bytes: int) -> bytes:
     if (request.content_length or 0) > max_bytes:
         raise _too_large(max_bytes)
     content, chunks, size_bytes = request.content, [], 0
-    while chunk := content.read_nowait() or await content.readany():
+    while not content.at_eof():
+        chunk = content.read_nowait() or await _next_chunk(content)
         size_bytes += len(chunk)
         if size_bytes > max_bytes:
             raise _too_large(max_bytes)
         chunks.append(chunk)
-        if content.at_eof():
-            break
     return b"".join(chunks)
+
+
+async def _next_chunk(content: StreamReader) -> bytes:
+    try:
+        async with asyncio.timeout(limits.SLOW_SENDER_MS / 1000):
+            return await content.readany()
+    except TimeoutError:
+        raise TooSlow(f"no more of the body arrived within {limits.SLOW_SENDER_MS} ms") from None
 
 
 async def read_json(request: web.Request, max_bytes: int = limits.COMMAND_BYTES) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class Worker:
 
     config: Config
     sockets: Sockets
+    index: int = LEADER
     on_ready: Callable[[], object]
     on_reloaded: Callable[[], object] = lambda: None
     is_replacement: bool = False
@@ -156,6 +157,7 @@ class Supervisor:
         return Worker(
             config=self._config,
             sockets=self._sockets.keep_for(index),
+            index=index,
             on_ready=lambda: os.write(self._event_writer, bytes([_READY + index])),
             on_reloaded=lambda: os.write(self._event_writer, bytes([_RELOADED])),
             is_replacement=self._serving,

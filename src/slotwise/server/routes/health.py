@@ -1,15 +1,44 @@
-"""`GET /health`: answered without touching the disk or any lock."""
+"""The two probes: whether the process lives, and whether it can do its work."""
 
+import asyncio
 import os
+from typing import Final, Literal
 
+import msgspec
 from aiohttp import web
 
 from slotwise import __version__
+from slotwise.errors import SlotwiseError, Unavailable
+from slotwise.server.parts import PARTS
 from slotwise.server.replies import json_reply
+
+READY_TIMEOUT_S: Final = 2.0
 
 routes = web.RouteTableDef()
 
 
+class Health(msgspec.Struct):
+    status: Literal["ok"]
+    version: str
+    pid: int
+
+
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
-    return json_reply({"status": "ok", "version": __version__, "pid": os.getpid()})
+    """Touches neither the disk nor any lock."""
+    return json_reply(Health("ok", __version__, os.getpid()))
+
+
+@routes.get("/ready")
+async def ready(request: web.Request) -> web.Response:
+    """A lookup takes a whole turn at the ledger, and costs the same however much that holds."""
+    try:
+        async with asyncio.timeout(READY_TIMEOUT_S):
+            await request.app[PARTS].scheduler.admission_status("ready")
+    except TimeoutError:
+        message = f"the ledger gave no answer in {READY_TIMEOUT_S:g} s; a paused process may hold its lock"
+        raise Unavailable(message, code="ledger_stalled") from None
+    except SlotwiseError as error:
+        # Anyone may call this route, and the error's own message names paths.
+        raise Unavailable("the ledger cannot be read; run `slotwise doctor`", code=error.code) from None
+    return await health(request)

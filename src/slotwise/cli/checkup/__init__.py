@@ -1,0 +1,1 @@
+"""The checks of `slotwise doctor`. None of them installs, creates or repairs anything."""

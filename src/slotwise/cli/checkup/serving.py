@@ -1,0 +1,73 @@
+"""The server that runs, or the chances of one that is yet to start."""
+
+import resource
+import socket
+from collections.abc import Iterator
+from typing import Final
+
+from slotwise import __version__
+from slotwise.cli.checkup.finding import Finding
+from slotwise.client.transport import Transport
+from slotwise.config import Config
+from slotwise.errors import Forbidden, SlotwiseError, Unauthenticated
+from slotwise.server.claim import ADDRESS_FILE
+
+CALL_TIMEOUT_S: Final = 10.0
+FEW_OPEN_FILES: Final = 4_096
+
+
+def check_server(config: Config, url: str | None, token: str | None) -> Iterator[Finding]:
+    if url is None and not (config.data_dir / ADDRESS_FILE).exists():
+        yield _check_port(config.server.host, config.server.port)
+        return
+    with Transport(url, token=token, data_dir=config.data_dir) as transport:
+        try:
+            version = transport.request("GET", "/health", timeout_s=CALL_TIMEOUT_S)["version"]
+            transport.request("GET", "/ready", timeout_s=CALL_TIMEOUT_S)
+            totals = transport.request("GET", "/v1/status?limit=0", timeout_s=CALL_TIMEOUT_S)["aggregate"]
+        except (Unauthenticated, Forbidden) as error:
+            remedy = "Pass a grant with --token, or the server's --data-dir."
+            yield Finding(
+                "server", "failed", f"{transport.url} refuses this caller: {error.message}.", remedy
+            )
+        except (LookupError, TypeError):
+            yield Finding(
+                "server", "failed", f"What answers at {transport.url} is not Slotwise.", "Correct --url."
+            )
+        except SlotwiseError as error:
+            if error.code == "unreachable" and url is None:
+                summary = f"The server that was at {transport.url} did not stop cleanly, or does not answer."
+                yield Finding(
+                    "server", "warning", summary, "Look at its log, and start it with `slotwise serve`."
+                )
+            else:
+                yield Finding("server", "failed", error.message, "Check --url, and look at the server's log.")
+        else:
+            load = (
+                f"{totals['busy_slots']} of {totals['capacity']} slots held, {totals['queue_depth']} waiting"
+            )
+            yield Finding("server", "ok", f"{transport.url} is ready: {load}.")
+            if version != __version__:
+                summary = f"It runs version {version}, and this command is {__version__}."
+                yield Finding("server", "warning", summary, "Upgrade the older one, and restart the server.")
+
+
+def _check_port(host: str, port: int) -> Finding:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except (OSError, UnicodeError) as error:
+        summary = f"None runs on this data directory, and {host}:{port} cannot be used: {error}."
+        return Finding("server", "warning", summary, "Choose another --host or --port, or stop what has it.")
+    return Finding(
+        "server", "note", f"None is running; {host}:{port} is free.", "Start one with `slotwise serve`."
+    )
+
+
+def check_open_files() -> Iterator[Finding]:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= most < FEW_OPEN_FILES:
+        remedy = "Raise the hard limit: `LimitNOFILE` in a systemd unit, `--ulimit nofile=` for a container."
+        yield Finding("open files", "warning", f"Only {most} are allowed, and each waiter takes one.", remedy)

@@ -1,0 +1,1 @@
+"""What `/metrics` reports. Only `exposition` loads prometheus-client."""

@@ -1,0 +1,154 @@
+"""The bodies of the admission commands. `core` reads these natively, and takes null to mean absent."""
+
+from typing import Annotated, Any, Final
+
+from msgspec import Meta, Struct
+
+from slotwise import limits
+from slotwise.admission.types import Count, FinalState, Millis, PositiveMillis, Score
+from slotwise.server.openapi.operation import about, between
+
+Id = Annotated[
+    str,
+    Meta(
+        min_length=1,
+        max_length=limits.ID_BYTES,
+        pattern=r"^[^\x00-\x1f\x7f]+$",
+        description=f"At most {limits.ID_BYTES} bytes of UTF-8.",
+    ),
+]
+OwnerId = Annotated[Id | None, about("Who holds the lease. Under a grant it is the grant's subject.")]
+LaterMs = Annotated[int, Meta(ge=0, description="A Unix time at most a year ahead, to judge leases as of.")]
+
+
+def with_one_of(*names: str) -> Meta:
+    given = [{"required": [name], "properties": {name: {"not": {"type": "null"}}}} for name in names]
+    return Meta(extra_json_schema={"anyOf": given})
+
+
+class ModelRef(Struct):
+    """Picks the resource that has this `backend` and `model`."""
+
+    provider: Id
+    id: Id
+
+
+class Priority(Struct, forbid_unknown_fields=True):
+    base: Score | None = None
+    interactive: bool | None = None
+    verification: bool | None = None
+
+
+class Dependency(Struct, forbid_unknown_fields=True):
+    unblocks_count: Count | None = None
+
+
+class Holder(Struct):
+    """A process on the server's host. The request ends when it does."""
+
+    host: Id
+    pid: Annotated[int, between(1, 2**22 - 1)]
+    start_ticks: Annotated[int, between(0, 2**40 - 1)] | None = None
+
+
+class ReportedUsage(Struct):
+    input: Count | None = None
+    output: Count | None = None
+
+
+class SlotRequest(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A request for slots of `resource_id`, or else of `model`."""
+
+    logical_agent_id: Id
+    resource_id: Id | None = None
+    model: ModelRef | None = None
+    inference_request_id: Annotated[Id | None, about("Sending an id again finds its request.")] = None
+    owner_id: OwnerId = None
+    priority: Priority | None = None
+    dependency: Dependency | None = None
+    holder: Holder | None = None
+    mission_id: Id | None = None
+    assignment_id: Id | None = None
+    execution_id: Id | None = None
+    estimated_input_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+    lease_duration_ms: PositiveMillis | None = None
+    queue_wait_timeout_ms: Annotated[Millis | None, about("0 waits for ever.")] = None
+    slots: Annotated[int, between(1, limits.REQUEST_SLOTS)] | None = None
+    preemptible: bool | None = None
+    lease_id: Annotated[Id | None, about("The id that its lease is to have.")] = None
+
+
+class RequestRef(Struct, kw_only=True):
+    inference_request_id: Id
+    owner_id: OwnerId = None
+
+
+class LeaseRef(RequestRef, kw_only=True):
+    lease_id: Id
+
+
+class Watch(LeaseRef, kw_only=True):
+    wait_ms: Millis | None = None
+    ignore_yield: bool | None = None
+
+
+class Renewal(LeaseRef, kw_only=True):
+    now_ms: LaterMs | None = None
+    preemptible: bool | None = None
+    preempt_cost: Annotated[Count | None, about("The cheapest holder is asked to yield first.")] = None
+
+
+class Release(LeaseRef, kw_only=True):
+    state: FinalState | None = None
+    usage: ReportedUsage | None = None
+    error_message: str | None = None
+
+
+class Reprioritization(RequestRef, kw_only=True):
+    priority: Priority | None = None
+    dependency: Dependency | None = None
+
+
+class TokenCheck(Struct, kw_only=True):
+    resource_id: Id
+    fencing_token: Annotated[int, between(0, 2**63 - 1)]
+
+
+class LeaseCheck(Struct, kw_only=True):
+    resource_id: Id
+    lease_id: Id
+    owner_id: OwnerId = None
+
+
+class Recovery(Struct, kw_only=True):
+    owner_id: OwnerId = None
+    now_ms: LaterMs | None = None
+
+
+class Batch(Struct, kw_only=True):
+    commands: Annotated[
+        list[Any],
+        Meta(
+            max_length=limits.BATCH_COMMANDS,
+            description="Each is the body of a command, with the command's name as `op`: "
+            "enqueue, release, renew, cancel, get, check, reprioritize, requeue or verify. A wrong one fails alone.",
+        ),
+    ]
+    owner_id: OwnerId = None
+
+
+BODIES: Final[dict[str, Any]] = {
+    "enqueue": Annotated[SlotRequest, with_one_of("resource_id", "model")],
+    "acquire": Annotated[SlotRequest, with_one_of("resource_id", "model")],
+    "watch": Watch,
+    "renew": Renewal,
+    "release": Release,
+    "requeue": LeaseRef,
+    "cancel": RequestRef,
+    "reprioritize": Annotated[Reprioritization, with_one_of("priority", "dependency")],
+    "check": TokenCheck,
+    "verify": LeaseCheck,
+    "recover": Recovery,
+    "batch": Batch,
+}
