@@ -171,3 +171,27 @@ def test_model_arguments_are_named_and_checked(read, tmp_path):
         read("", models=[str(model), str(write_model(tmp_path / "Tiny.gguf"))])
     with pytest.raises(InvalidInput, match="not an Ollama store"):
         read("", from_ollama=str(tmp_path))
+
+
+def test_the_join_secret_comes_from_the_variable_or_else_the_file_or_its_own_file(read, tmp_path):
+    (tmp_path / "secret").write_bytes(codecs.BOM_UTF8 + b"kept apart\r\n")
+    apart = '[mesh]\njoin_secret_file = "secret"'
+    assert read("").mesh.join_secret is None
+    assert read('[mesh]\njoin_secret = "inline"').mesh.join_secret == "inline"
+    assert read(apart).mesh.join_secret == "kept apart"
+    assert read(apart, {"SLOTWISE_JOIN_SECRET": "set"}).mesh.join_secret == "set"
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ('[mesh]\njoin_secret_file = "missing"', "line 2: mesh.join_secret_file"),
+        ('[mesh]\njoin_secret = "a"\njoin_secret_file = "b"', "keep one"),
+        ('[mesh]\njoin_secret = " "', "is empty"),
+        ('[mesh]\nheartbeat_timeout = "5s"', "line 2: .*longer than heartbeat_interval"),
+        ('[worker]\nresource_profile = { memory = "lots" }', "line 2: .*memory = 'lots'"),
+    ],
+)
+def test_a_mistake_about_the_mesh_is_named(read, content, problem):
+    with pytest.raises(InvalidInput, match=problem):
+        read(content)

@@ -14,7 +14,7 @@ class Obstacle(NamedTuple):
 
 def obstacle(workload: Workload, worker: Worker, pool: WorkerPool | None = None) -> Obstacle | None:
     """Why the worker is not eligible, or None if it is. `pool` is the one that the workload names."""
-    return misfit(workload, worker, pool) or _unavailable(workload, worker)
+    return misfit(workload, worker, pool) or unavailable(workload, worker)
 
 
 def misfit(workload: Workload, worker: Worker, pool: WorkerPool | None = None) -> Obstacle | None:
@@ -33,6 +33,22 @@ def misfit(workload: Workload, worker: Worker, pool: WorkerPool | None = None) -
     if lack := _lacks(worker, workload.capabilities, workload.labels):
         return lack
     return None if pool is None else outside(pool, worker)
+
+
+def unavailable(workload: Workload, worker: Worker) -> Obstacle | None:
+    """The obstacles that pass."""
+    if worker.lifecycle not in ("READY", "BUSY"):
+        return Obstacle("lifecycle", f"it is {worker.lifecycle}")
+    if worker.health != "HEALTHY":
+        return Obstacle("health", f"it is {worker.health}")
+    if worker.capacity.active >= worker.capacity.concurrency:
+        return Obstacle("full", f"it is BUSY at its concurrency, {worker.capacity.concurrency}")
+    if workload.kind != INFERENCE and worker.max_ops is not None and worker.active_ops >= worker.max_ops:
+        return Obstacle("full", f"it is at its max_ops, {worker.max_ops}")
+    offered = None if workload.model is None else worker.offer(workload.model)
+    if offered is not None and worker.active_by_model.get(offered.name, 0) >= offered.slots:
+        return Obstacle("full", f"its slots for {offered.name!r} are all taken")
+    return None
 
 
 def outside(pool: WorkerPool, worker: Worker) -> Obstacle | None:
@@ -80,19 +96,4 @@ def _lacks(worker: Worker, capabilities: tuple[str, ...], labels: dict[str, str]
     for name, value in labels.items():
         if worker.labels.get(name) != value:
             return Obstacle("label", f"it lacks the label {name}={value}")
-    return None
-
-
-def _unavailable(workload: Workload, worker: Worker) -> Obstacle | None:
-    if worker.lifecycle not in ("READY", "BUSY"):
-        return Obstacle("lifecycle", f"it is {worker.lifecycle}")
-    if worker.health != "HEALTHY":
-        return Obstacle("health", f"it is {worker.health}")
-    if worker.capacity.active >= worker.capacity.concurrency:
-        return Obstacle("full", f"it is BUSY at its concurrency, {worker.capacity.concurrency}")
-    if workload.kind != INFERENCE and worker.max_ops is not None and worker.active_ops >= worker.max_ops:
-        return Obstacle("full", f"it is at its max_ops, {worker.max_ops}")
-    offered = None if workload.model is None else worker.offer(workload.model)
-    if offered is not None and worker.active_by_model.get(offered.name, 0) >= offered.slots:
-        return Obstacle("full", f"its slots for {offered.name!r} are all taken")
     return None

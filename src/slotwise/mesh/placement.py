@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from slotwise.mesh import eligibility
 from slotwise.mesh.claims import Claims
 from slotwise.mesh.eligibility import Obstacle
+from slotwise.mesh.fits import Fits
 from slotwise.mesh.messages import Eligibility, Refusal
 from slotwise.mesh.pools import Pools
 from slotwise.mesh.records import Worker, WorkerPool, Workload
@@ -18,11 +19,17 @@ Where = Callable[[Worker], object] | None
 class Placement:
     def __init__(self, workers: Mapping[str, Worker], pools: Pools, claims: Claims) -> None:
         self._workers, self._pools, self._claims = workers, pools, claims
-        self._shortlist = Shortlist()
+        self._shortlist, self._fits = Shortlist(), Fits(workers)
         self._waiting: dict[asyncio.Future[None], Workload] = {}
 
-    def update(self, worker: Worker) -> None:
+    def rerank(self, worker: Worker) -> None:
+        """Call it after any change to the worker."""
         self._shortlist.update(worker)
+
+    def refit(self, worker: Worker) -> None:
+        """Call it too when more than the worker's load has changed."""
+        self._fits.update(worker)
+        self.wake(worker)
 
     def pool_of(self, workload: Workload) -> WorkerPool | None:
         return None if workload.pool is None else self._pools.find(workload.tenant_id, workload.pool)
@@ -33,11 +40,11 @@ class Placement:
 
     def choose(self, workload: Workload, where: Where = None) -> Worker | None:
         pool = self.pool_of(workload)
-        if self._pool_obstacle(workload, pool):
+        if self._pool_obstacle(workload, pool) or not (suited := self._fits.of(workload, pool)):
             return None
-        for worker_id in self._shortlist.candidates(workload):
+        for worker_id in self._shortlist.candidates(workload, suited):
             worker = self._workers[worker_id]
-            if eligibility.obstacle(workload, worker, pool) is None and (where is None or where(worker)):
+            if eligibility.unavailable(workload, worker) is None and (where is None or where(worker)):
                 return worker
         return None
 

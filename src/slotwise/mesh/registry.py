@@ -273,14 +273,14 @@ class Registry:
 
     def _settle(self, worker: Worker) -> None:
         changes.settle(worker)
-        self.placement.update(worker)
+        self.placement.rerank(worker)
         if worker.lifecycle == "OFFLINE":
             self._silence.forget(worker.worker_id)
 
     def _changed(self, worker: Worker) -> None:
         self._settle(worker)
         self._save(worker.worker_id)
-        self.placement.wake(worker)
+        self.placement.refit(worker)
         for on_change in tuple(self._subscribers):
             try:
                 on_change(worker)

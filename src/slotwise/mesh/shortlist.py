@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
+from operator import itemgetter
 
 from slotwise.mesh.eligibility import Rank, rank
 from slotwise.mesh.records import Worker, Workload
@@ -25,11 +26,11 @@ class Shortlist:
         for shelf in shelves:
             insort(self._shelves.setdefault(shelf, []), place)
 
-    def candidates(self, workload: Workload) -> Iterator[str]:
+    def candidates(self, workload: Workload, among: set[str]) -> Iterator[str]:
         """Worker ids, the best first. One with the model loaded comes up again among the rest."""
         for model in (None,) if workload.model is None else (workload.model, None):
-            for place in self._shelves.get((workload.tenant_id, workload.application_id, model), ()):
-                yield place[-1]
+            places = self._shelves.get((workload.tenant_id, workload.application_id, model), ())
+            yield from filter(among.__contains__, map(itemgetter(-1), places))
 
     def _remove(self, worker_id: str) -> None:
         if (filed := self._filed.pop(worker_id, None)) is None:
