@@ -223,6 +223,16 @@ SCRIPTS = {
     f"printf %s a#{X} \\{X} ${X}": "a#{0}\\{0}${0}",
     f"cat <<END\nit's {X}\nEND\nprintf %s {X}": "it's {0}\n{0}",
     f"cat <<'END'\n$0 {X}\nEND\nprintf %s '{X}'": "$0 {0}\n{0}",
+    f'printf %s "$(case a in a) printf %s. {X};; esac)" {X}': "{0}.{0}",
+    f"printf %s \"`cat <<'END'\n{X}.\nEND\n`\"": "{}.",
+    f'sh -c "printf %s {X}"': "{}",
+    f"sh -c 'printf %s \"<{X}>\"' && printf %s {X}": "<{0}>{0}",
+    f"true; env A=1 /bin/sh -e \\\n -c \"printf %s '{X}'\"": "{}",
+    f"sh -c 'sh -c \"printf %s {X}\"'": "{}",
+    f'printf %s "`sh -c "printf %s. {X}"`"': "{}.",
+    f"sh -c 'printf %s \"$1\"' name {X}": "{}",
+    f"sh <<END\nprintf %s {X}\nEND": "{}",
+    f"cat <<'END' | sh -e\nprintf %s '{X}'\nEND": "{}",
 }
 
 
@@ -255,10 +265,51 @@ def test_where_a_variable_would_not_be_safe_the_text_is_checked(tmp_path):
         shell_output(f"cat <<'END'\n{X}\nEND", "END\ntouch pwned", tmp_path)
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"[[ {X} -gt 0 ]] && echo 1",
+        f'[[ -n a && 0 -lt "{X}" ]] && echo 1',
+        f"a=(0 1); echo ${{a[{X}]}}",
+        f"s=01; echo ${{s:{X}:1}}",
+        f"a=(0); if [[ ${{a[0]}} -lt {X} ]]; then echo 1; fi",
+        f"echo $[{X}]",
+        f"let n={X}; echo $n",
+        f"bash -c '[[ {X} -gt 0 ]] && echo 1'",
+        f'bash -c "echo \\$(( {X} ))"',
+    ],
+)
+def test_every_kind_of_arithmetic_in_bash_takes_only_a_number(script, tmp_path):
+    assert shell_output(["bash", "-c", script], "1", tmp_path) == "1\n"
+    with pytest.raises(InvalidInput, match="not a whole number"):
+        shell_output(["bash", "-c", script], "a[$(touch pwned)]", tmp_path)
+
+
+def test_what_only_looks_like_arithmetic_takes_any_text(tmp_path):
+    script = f"[[ {X} != a ]] && printf %s \"${{n:-{X}}}\" $'\\'{X}\\t'"
+    assert shell_output(["bash", "-c", script], HOSTILE, tmp_path) == f"{HOSTILE}'{HOSTILE}\t"
+
+
+def test_a_shell_that_does_not_inherit_the_text_fails(tmp_path):
+    with pytest.raises(AssertionError, match="SLOTWISE_TEXT_1"):
+        shell_output(["env", "-i", "/bin/sh", "-c", f"echo {X}"], "lost", tmp_path)
+
+
 def test_only_a_literal_that_is_the_whole_command_is_run(tmp_path):
-    assert shell_output(X, "echo one; echo two", tmp_path) == "one\ntwo\n"
+    for cmd in (X, f"{X}\n", ["sh", "-c", f"{X}\n"], f'sh -c "{X}"'):
+        assert shell_output(cmd, "echo one; echo two", tmp_path) == "one\ntwo\n"
     args = launched(container("b", [f"echo {X}"], entrypoint=["bash", "-c"]), results={"x": ["; ls"]})
-    assert (args.cmd, args.env) == (['echo "${SLOTWISE_TEXT_1}"'], {"SLOTWISE_TEXT_1": "; ls"})
+    assert (args.cmd, args.env) == (['echo "${SLOTWISE_TEXT_1?}"'], {"SLOTWISE_TEXT_1": "; ls"})
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 100])
+def test_each_frame_of_a_progress_bar_is_a_line(size):
+    output = b"\rloss=3\rloss=2\r\r\n\r\nloss=1\r\nend\r"
+    matcher = Matcher({"line": ResultRule(regex=".*")}, results := {})
+    for start in range(0, len(output), size):
+        matcher.feed("stdout", output[start : start + size])
+    matcher.finish()
+    assert [line for line in results["line"] if line] == ["loss=3", "loss=2", "loss=1", "end"]
 
 
 def test_each_line_adds_its_first_match_and_then_its_groups():

@@ -20,7 +20,8 @@ from slotwise.jobs.literals import (
 from slotwise.jobs.plan import Plan
 from slotwise.jobs.problems import Problem
 from slotwise.jobs.reading import Reader
-from slotwise.jobs.shell import fill_script, script_index
+from slotwise.jobs.shell import fill_script
+from slotwise.jobs.shell_syntax import script_index
 from slotwise.jobs.validation import check_args
 
 CHAT_CALLS: Final = 100_000
@@ -105,10 +106,10 @@ def _script_place(args: dict[str, Any]) -> tuple[str, int | None] | None:
     """The shell script among the args, unless it is a literal and nothing else: that is meant to be run."""
     cmd, entrypoint = args.get("cmd", []), args.get("entrypoint", [])
     if isinstance(cmd, str):
-        return None if LITERAL.fullmatch(cmd) else ("cmd", None)
+        return None if LITERAL.fullmatch(cmd.strip()) else ("cmd", None)
     before = [entrypoint] if isinstance(entrypoint, str) else entrypoint
     index = script_index([*before, *cmd])
-    if index is None or LITERAL.fullmatch([*before, *cmd][index]):
+    if index is None or LITERAL.fullmatch([*before, *cmd][index].strip()):
         return None
     return ("entrypoint", index) if index < len(before) else ("cmd", index - len(before))
 

@@ -27,6 +27,8 @@ MATCH_CPU_PER_LINE_S: Final = 10e-6
 _PATTERN_TOKEN = re.compile(
     r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]?|\{([0-9]{1,12})[0-9]*(?:,[0-9]*)?\}|.", re.DOTALL
 )
+_LEADING_RETURNS = re.compile(r"^\r+", re.MULTILINE)
+_RETURNS = re.compile(r"\r+\n?")
 _LEADING_TEXT = re.compile(r"\^?(?:\(\?<=\^?([\w :=,/-]+)\)|([\w :=,/-]+))(?![?*{])")
 _ALTERNATIVE_OR_FLAG = re.compile(r"\||\(\?[-a-zA-Z#]|\(\*")
 
@@ -82,12 +84,17 @@ class Matcher:
     def feed(self, stream: str, chunk: bytes) -> None:
         if (unfinished := self._unfinished.get(stream)) is None:  # type: ignore[call-overload]
             return
-        lines, newline, rest = chunk.rpartition(b"\n")
-        if newline:
-            text = (unfinished + lines).decode(errors="replace")
-            unfinished.clear()
-            self._match(stream, text.split("\n"))
-        unfinished += rest[: MATCHED_LINE_BYTES - len(unfinished)]
+        searched = max(len(unfinished) - 1, 0)
+        unfinished += chunk
+        # A carriage return at the very end may be half of a line ending, so it waits for the next chunk.
+        end = max(unfinished.rfind(b"\n", searched), unfinished.rfind(b"\r", searched, -1)) + 1
+        text = unfinished[:end].decode(errors="replace")
+        del unfinished[:end]
+        del unfinished[MATCHED_LINE_BYTES:]
+        if "\r" in text:  # Each frame of a progress bar is a line, as in the logs.
+            text = _RETURNS.sub("\n", _LEADING_RETURNS.sub("", text))
+        if text:
+            self._match(stream, text[:-1].split("\n"))
 
     def finish(self) -> None:
         """Matches a last line that has no newline."""
@@ -105,7 +112,7 @@ class Matcher:
                 for line in (line for line in lines if required in line):
                     if time.monotonic() > look_at and time.thread_time() > deadline:
                         raise TimeoutError
-                    if match := pattern.search(line.removesuffix("\r"), timeout=MATCH_CPU_S):
+                    if match := pattern.search(line, timeout=MATCH_CPU_S):
                         found = (match[0], *match.groups(""))
                         values += found
                         self._bytes_left -= sum(map(len, found)) + 8 * len(found)

@@ -1,49 +1,32 @@
 """Puts results into shell scripts as text, never as syntax.
 
 A result goes into an environment variable, and the script gets a reference to it. The shell does not parse
-what a variable expands to, so the quoting that is tracked here only decides how the reference is spelled.
+what a variable expands to, so the quoting around the reference only decides how it is spelled.
 """
 
 import re
-from collections.abc import Callable, Sequence
-from posixpath import basename
-from typing import Any, Final
+import shlex
+from collections.abc import Callable
+from typing import Final
 
 from slotwise.errors import InvalidInput
 from slotwise.jobs.literals import LITERAL
+from slotwise.jobs.shell_syntax import HOLE, Place, places
 
 VARIABLE_PREFIX: Final = "SLOTWISE_TEXT_"
+NESTED_SHELLS: Final = 8
+RESULTS_PER_SCRIPT: Final = 1_000
 
-_SHELLS = frozenset(("sh", "ash", "bash", "dash", "ksh", "mksh", "zsh"))
-_HOLE = "\0"
-_HEREDOC = re.compile(r"""<<-?[ \t]*((?:'[^'\n]*'|"[^"\n]*"|\\.|[^\s;&|<>()'"\\])+)""")
-_CLOSERS = {"'": "'", '"': '"', "`": "`", "$(": ")", "(": ")", "$((": "))", "((": "))", "#": "\n"}
-_UNQUOTED_OPENERS = ("$((", "((", "$(", "(", "'", '"', "`", "#")
-_OPENERS_WITHIN = {
-    "'": (),
-    "#": (),
-    "<<'": (),
-    '"': ("$((", "$(", "`"),
-    "<<": ("$((", "$(", "`"),
-    "$((": ("$((", "$(", "("),
-    "((": ("$((", "$(", "("),
+# With the "?", a shell that did not inherit the variable, as under sudo, fails instead of seeing no text.
+_REFERENCES = {"'": "'\"${%s?}\"'", "$'": "'\"${%s?}\"$'", '"': "${%s?}", "<<": "${%s?}"}
+_AS_TEXT_WITHIN: dict[str, Callable[[str], str]] = {
+    "'": lambda text: text.replace("'", "'\\''"),
+    "$'": lambda text: re.sub(r"['\\]", r"\\\g<0>", text),
+    '"': lambda text: re.sub(r'[$`"\\]', r"\\\g<0>", text),
+    "<<": lambda text: re.sub(r"[$`\\]", r"\\\g<0>", text),
+    "<<'": lambda text: text,
 }
-_REFERENCES = {"'": "'\"${%s}\"'", '"': "${%s}", "<<": "${%s}"}
-
-
-def script_index(argv: Sequence[Any]) -> int | None:
-    """Where the script is in a command such as `["env", "bash", "-e", "-c", SCRIPT]`."""
-    in_shell = takes_script = False
-    for index, word in enumerate(argv):
-        if not isinstance(word, str):
-            continue
-        if in_shell and re.fullmatch(r"[-+][-\w]*", word):
-            takes_script |= re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word) is not None
-        elif takes_script and not re.fullmatch(r"[-+][a-z]*[oO]", str(argv[index - 1])):
-            return index
-        else:
-            in_shell |= basename(word) in _SHELLS
-    return None
+_WORD_END = re.compile(r"""['"]?(?:[\s;&|)]|\Z)""")
 
 
 def fill_script(script: str, text_of: Callable[[str], str], variables: dict[str, str]) -> str:
@@ -54,76 +37,70 @@ def fill_script(script: str, text_of: Callable[[str], str], variables: dict[str,
         text = text_of(match[1])
         if not (match[1].startswith("ops.") and ".results." in match[1]):
             return text
+        if HOLE in text:
+            raise InvalidInput(f"{match[0]} has a NUL character, which no command can take")
         results.append((match[0], text))
-        return _HOLE
+        return HOLE
 
     outline = LITERAL.sub(cut_out, script)
-    if outline.count(_HOLE) != len(results):
+    if outline.count(HOLE) != len(results):
         raise InvalidInput("a command cannot have a NUL character in it")
-    pieces = outline.split(_HOLE)
+    if not results:
+        return outline
+    if len(results) > RESULTS_PER_SCRIPT:
+        raise InvalidInput(f"the script reads {len(results)} results, and the limit is {RESULTS_PER_SCRIPT}")
+    pieces = outline.split(HOLE)
     filled = pieces[:1]
-    for (literal, text), (contexts, delimiter), after in zip(
-        results, _holes(outline), pieces[1:], strict=True
-    ):
-        if contexts[-1] == "<<'":
-            # Nothing expands in such a here-document, and only its delimiter can end it.
-            around = "".join(filled).rpartition("\n")[2] + text + after.partition("\n")[0]
-            if delimiter in (line.lstrip("\t") for line in around.split("\n")):
-                raise InvalidInput(f"{literal} has a line that would end the here-document around it")
-            filled += text, after
-        elif "$((" in contexts or "((" in contexts:
-            # Bash evaluates the contents of a variable in arithmetic, command substitutions included.
-            if not re.fullmatch(r"\s*-?[0-9]+\s*", text):
-                raise InvalidInput(f"{literal} is used in shell arithmetic, but is not a whole number")
-            filled += text, after
-        else:
-            name = f"{VARIABLE_PREFIX}{len(variables) + 1}"
-            variables[name] = text
-            if contexts[-1] != "'" and (len(filled[-1]) - len(filled[-1].rstrip("\\"))) % 2:
-                filled.append("\\")  # The backslash before the literal must not escape the reference.
-            elif contexts[-1] != "'" and re.search(r"(?<!\\)\$$", filled[-1]):
-                filled[-1] = filled[-1][:-1] + "\\$"
-            filled += _REFERENCES.get(contexts[-1], '"${%s}"') % name, after
+    for (literal, text), place, after in zip(results, places(outline), pieces[1:], strict=True):
+        if place.contexts[-1] not in ("'", "<<'"):
+            filled[-1] = _disarmed(filled[-1])
+        spelled = _spell(place, after, literal, text, variables)
+        if place.contexts[-1].startswith("<<"):
+            _check_heredoc(place, "".join(filled), spelled, after, literal)
+        filled += spelled, after
     return "".join(filled)
 
 
-def _holes(script: str) -> list[tuple[tuple[str, ...], str]]:
-    """For each hole: the constructs open around it, outermost first, and its here-document's delimiter."""
-    holes = []
-    contexts = [""]
-    heredocs: list[str] = []
-    delimiter = ""
-    at = 0
-    while at < len(script):
-        char, context = script[at], contexts[-1]
-        step = 1
-        if char == _HOLE:
-            holes.append((tuple(contexts), delimiter))
-        elif char == "\\" and context not in ("'", "#", "<<'"):
-            step = 1 if script.startswith(_HOLE, at + 1) else 2
-        elif char == "\n" and context.startswith("<<"):
-            if (line := script[at + 1 :].partition("\n")[0]).lstrip("\t") == delimiter:
-                contexts.pop()
-                step += len(line)
-        elif context in _CLOSERS and script.startswith(_CLOSERS[context], at):
-            step = 0 if contexts.pop() == "#" else len(_CLOSERS[context])
-        elif char == "\n" and heredocs and context not in _OPENERS_WITHIN:
-            word = heredocs.pop(0)
-            delimiter = re.sub(r"""['"\\]""", "", word)
-            contexts.append("<<" if delimiter == word else "<<'")
-            step = 0
-        elif script.startswith("<<<", at):
-            step = 3
-        elif context not in _OPENERS_WITHIN and (heredoc := _HEREDOC.match(script, at)):
-            if _HOLE in heredoc[1]:
-                raise InvalidInput("a result cannot be the delimiter of a here-document")
-            heredocs.append(heredoc[1])
-            step = len(heredoc[0])
-        elif char != "#" or at == 0 or script[at - 1] in " \t\n;&|(":
-            for opener in _OPENERS_WITHIN.get(context, _UNQUOTED_OPENERS):
-                if script.startswith(opener, at):
-                    contexts.append(opener)
-                    step = len(opener)
-                    break
-        at += step
-    return holes
+def _disarmed(before: str) -> str:
+    """A backslash or a dollar sign just before a literal must not join with what takes its place."""
+    if (len(before) - len(before.rstrip("\\"))) % 2:
+        return before + "\\"
+    return before[:-1] + "\\$" if re.search(r"(?<!\\)\$\Z", before) else before
+
+
+def _spell(
+    place: Place, after: str, literal: str, text: str, variables: dict[str, str], depth: int = 0
+) -> str:
+    """What to write in the hole for the command to get `text`."""
+    context, inner = place.contexts[-1], place.inner_script
+    if place.is_arithmetic:
+        # Bash evaluates the contents of a variable in arithmetic, command substitutions included.
+        if not re.fullmatch(r"\s*-?[0-9]+\s*", text):
+            raise InvalidInput(f"{literal} is used in shell arithmetic, but is not a whole number")
+        spelled = text.strip()
+    elif inner is not None and (inner or not _WORD_END.match(after)):
+        # The reference has to pass through this shell unexpanded, or the next would parse the text.
+        if depth == NESTED_SHELLS:
+            raise InvalidInput(f"{literal} is inside more than {NESTED_SHELLS} nested shells")
+        *_, inner_place = places(inner + HOLE + after.partition("\n")[0])
+        spelled = _spell(inner_place, after, literal, text, variables, depth + 1)
+        if inner_place.contexts[-1].startswith("<<"):
+            _check_heredoc(inner_place, inner, spelled, "", literal)
+        spelled = _AS_TEXT_WITHIN.get(context, shlex.quote)(spelled)
+    elif context == "<<'":
+        spelled = text  # Nothing expands in such a here-document.
+    else:
+        name = f"{VARIABLE_PREFIX}{len(variables) + 1}"
+        variables[name] = text
+        if context == "$'" and "\\" not in after.partition("'")[0]:
+            context = "'"  # To a shell without $'...', reopening it would add a dollar sign.
+        spelled = _REFERENCES.get(context, '"${%s?}"') % name
+    for _ in range(place.contexts.count("`")):
+        spelled = re.sub(r"[`\\]", r"\\\g<0>", spelled)
+    return spelled
+
+
+def _check_heredoc(place: Place, before: str, spelled: str, after: str, literal: str) -> None:
+    lines = (before.rpartition("\n")[2] + spelled + after.partition("\n")[0]).split("\n")
+    if place.delimiter in (line.lstrip("\t") for line in lines):
+        raise InvalidInput(f"{literal} has a line that would end the here-document around it")
