@@ -78,8 +78,13 @@ async def test_the_command_is_the_images_unless_the_op_has_one(job):
     assert await job.run(entrypoint="echo", cmd=["$HOME", "a  b"]) == (0, "$HOME a  b\n")
 
 
+@pytest.mark.parametrize("entrypoint", [["/bin/sh", "-ec"], "/bin/sh"])
+async def test_an_entrypoint_that_is_a_shell_runs_the_script(job, entrypoint):
+    assert await job.run(entrypoint=entrypoint, cmd="echo one; echo two") == (0, "one\ntwo\n")
+
+
 async def test_a_command_that_cannot_start_is_named_and_leaves_no_container(job, podman):
-    with pytest.raises(Unavailable, match="no-such-program"):
+    with pytest.raises(Unavailable, match=r"cannot start the container: .*no-such-program"):
         await job.start(cmd=["no-such-program"])
     assert podman.get("/containers/json?all=true") == []
 
@@ -98,8 +103,8 @@ async def test_a_service_is_reached_by_name_and_alias_and_from_the_host_and_is_m
 
     sample = await service.stats()
     assert 0 < sample.cpu_percent < 150
-    assert 0 < sample.memory_usage_bytes < sample.memory_limit_bytes
-    assert sample.network_sent_bytes > 0
+    assert 0 < sample.memory_usage < sample.memory_limit
+    assert sample.network_sent > 0
     await service.stop(0)
     assert (await service.wait(), await service.stats()) == (137, None)
 

@@ -10,6 +10,7 @@ from slotwise.errors import InvalidInput, Unavailable
 from slotwise.jobs.arguments import ContainerArgs
 from slotwise.jobs.providers.base import Launch
 from slotwise.jobs.providers.container.engine import Product
+from slotwise.jobs.shell_syntax import is_bare_shell, script_index
 
 JOB_LABEL: Final = "slotwise.job"
 OP_LABEL: Final = "slotwise.op"
@@ -100,12 +101,23 @@ def container_body(launch: Launch, args: ContainerArgs, product: Product) -> dic
         },
     }
     if args.argv:
-        body["Cmd"] = args.argv
+        body["Cmd"] = _command(args)
     if args.entrypoint_argv is not None:
         body["Entrypoint"] = args.entrypoint_argv or [""]
     if args.work_dir:
         body["WorkingDir"] = args.work_dir
     return body
+
+
+def _command(args: ContainerArgs) -> list[str]:
+    """An entrypoint that is a shell gets the script itself, or it would take `/bin/sh` for the script."""
+    entrypoint = args.entrypoint_argv or []
+    if isinstance(args.cmd, str):
+        if script_index([*entrypoint, "script"]) == len(entrypoint):
+            return [args.cmd]
+        if is_bare_shell(entrypoint):
+            return ["-c", args.cmd]
+    return args.argv
 
 
 def add_binds(body: dict[str, Any], read_only: Mapping[str, object], writable: Sequence[str]) -> None:

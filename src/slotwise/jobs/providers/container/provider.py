@@ -150,7 +150,8 @@ class ContainerProvider(Provider):
             )
         # Attached before the start, so that no output is missed.
         streams = {"stream": "true", "stdout": "true", "stderr": "true"}
-        output = await engine.open("attach to the container", "POST", f"{path}/attach", params=streams)
+        # Podman prepares the process when it is attached to, so a bad command already fails here.
+        output = await engine.open("start the container", "POST", f"{path}/attach", params=streams)
         try:
             await _to_the_end(engine.call("start the container", "POST", f"{path}/start"))
             details = await engine.call("inspect the container", "GET", f"{path}/json")
