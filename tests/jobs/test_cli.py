@@ -2,6 +2,7 @@ import json
 import os
 import pty
 import signal
+import socket
 import subprocess
 from contextlib import suppress
 
@@ -86,6 +87,7 @@ def test_run_embeds_a_server_whose_jobs_can_be_read_later(write, tmp_path):
     assert invoke("logs", done.stderr.partition(":")[0], *data).stdout == "a | keyed\n"
 
 
+@pytest.mark.slow
 def test_no_job_is_left_with_another_commands_embedded_server(write, tmp_path):
     data = ("--data-dir", tmp_path / "data")
     with subprocess.Popen(
@@ -121,3 +123,18 @@ def test_a_terminal_gets_a_live_view_and_ctrl_c_stops_the_job(job_server, write)
     os.close(ours)
     assert process.returncode == 130
     assert b"first | hello" in screen and b"[bold]slow" in screen and b"1 success, 1 stopped" in screen
+
+
+def test_followed_stats_have_one_heading_and_a_job_can_be_deleted(cli, write):
+    job_id = cli("submit", write(op("sleeper", "sleep 1.5"))).stdout.strip()
+    heading, *rows = cli("stats", job_id, "--follow").stdout.splitlines()
+    assert {row.index("sleeper") for row in rows} == {heading.index("OP")}
+    assert cli("delete", job_id).exit_code == 0
+    assert "there is no job" in cli("show", job_id).stderr
+
+
+def test_following_does_not_wait_for_a_server_that_was_never_there():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        done = invoke("logs", "j", "--follow", "--url", f"http://127.0.0.1:{closed.getsockname()[1]}")
+    assert (done.exit_code, done.stderr.startswith("Error: cannot reach the server")) == (1, True)

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 
 import psutil
+import pytest
 
 from tests.support.jobs import Remote, by_id, job, op, statuses
 from tests.support.server import Server, eventually
@@ -62,6 +63,7 @@ def processes_in(folder):
     return [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(f"{folder}/")]
 
 
+@pytest.mark.slow
 def test_sigkill_at_each_state_change_of_a_job(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(HOLD_STILL)
     search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
@@ -100,6 +102,7 @@ def test_sigkill_at_each_state_change_of_a_job(tmp_path):
         assert not processes_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_after_a_clean_stop_the_job_goes_on_with_its_logs(tmp_path):
     definition = job(
         op("a", "echo once"),

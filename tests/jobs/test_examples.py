@@ -40,6 +40,7 @@ def run_example(server, name, folder, changes):
     return by_id(json.loads(done.stdout))
 
 
+@pytest.mark.slow
 def test_summarise(server, tmp_path):
     ops = run_example(
         server, "summarise", tmp_path, {"max_tokens: 48": "max_tokens: 10", "max_tokens: 96": "max_tokens: 6"}
@@ -56,6 +57,7 @@ def test_service(server, tmp_path):
     assert (ops["web"]["status"], ops["web"]["stop_reason"]) == ("success", "completed")
 
 
+@pytest.mark.slow
 def test_openai_client(server, tmp_path):
     ops = run_example(server, "openai-client", tmp_path, {})
     assert "Paris" in ops["ask"]["results"]["answer"][0]

@@ -87,6 +87,7 @@ async def test_a_diamond_runs_its_last_op_once_after_both():
     assert ops["d"]["output"] == ["b", "c", "d"]
 
 
+@pytest.mark.slow
 async def test_the_dependent_of_false_is_skipped_every_one_of_500_times():
     expose = checked(free_port())
     pairs = [
@@ -442,9 +443,10 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.slow
 def test_as_pid_1_zombies_and_descriptors_stay_flat():
     namespace = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if subprocess.run([*namespace, "true"], capture_output=True).returncode:
-        pytest.skip("this machine does not allow PID namespaces")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("this machine does not allow PID namespaces")
     done = subprocess.run([*namespace, sys.executable, "-c", AS_PID_1], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("1 0\n", "")

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import signal
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from slotwise.jobs.validation import Validated
 
 INTERRUPTED = 130
+STAT_HEADINGS = ("TIME", "OP", "CPU", "MEMORY", "READ", "WRITTEN", "RECEIVED", "SENT")
 
 file_argument = click.argument("file", type=click.Path(allow_dash=True))
 job_argument = click.argument("job_id", metavar="JOB")
@@ -228,6 +229,8 @@ async def logs(
     entries = []
     async with connect(target, embed=None if follow else "read") as transport:
         if follow:
+            # Following waits out a server that goes away, but not one that was never there.
+            await transport.request("GET", f"{path}/stats", params={"end": "0"})
             async for page in follow_logs(transport, path, params):
                 _print_lines(page["logs"]) if as_json else print_logs(page, labelled=op is None)
             return
@@ -260,12 +263,19 @@ async def stats(
     params = _given(op=op, interval_ms=interval and round(parse_duration(interval) * 1000))
     async with connect(target, embed=None if follow else "read") as transport:
         if follow:
+            if not as_json:
+                job = await transport.request("GET", _path(job_id))
+                op_width = max(len(printable(each["id"])) for each in job["ops"])
+                click.echo(_stat_line(STAT_HEADINGS, op_width))
             async for batch in messages(transport, path, params):
-                _print_lines(batch["stats"]) if as_json else _print_stats(batch["stats"])
+                if as_json:
+                    _print_lines(batch["stats"])
+                else:
+                    click.echo("\n".join(_stat_line(_stat_cells(stat), op_width) for stat in batch["stats"]))
             return
         latest = {} if interval or as_json else {"latest_since": "0"}
         found = await transport.request("GET", path, params=params | latest)
-    print_json(found) if as_json else _print_stats(found["stats"])
+    print_json(found) if as_json else print_table(STAT_HEADINGS, map(_stat_cells, found["stats"]))
 
 
 @command.command()
@@ -294,6 +304,17 @@ async def restart(target: Target, job_id: str, op: str | None, group: str | None
             if group is None:
                 raise InvalidInput("the job has no active group; name the op to run again with --op")
         _print_outcome(await transport.request("POST", f"{_path(job_id, op, group)}/restart"), as_json)
+
+
+@command.command()
+@job_argument
+@json_option
+@on_server
+async def delete(target: Target, job_id: str, as_json: bool) -> None:
+    """Stop a job if it runs, and remove it with its logs and stats."""
+    async with connect(target, embed="read") as transport:
+        job = await transport.request("DELETE", _path(job_id))
+    print_json(job) if as_json else click.echo(f"Deleted {job['job_id']}.")
 
 
 def _load(file: str, warn: bool = True) -> "Validated":
@@ -379,11 +400,14 @@ def _print_lines(items: list[Any]) -> None:
     click.echo(b"".join(orjson.dumps(item, option=orjson.OPT_APPEND_NEWLINE) for item in items), nl=False)
 
 
-def _print_stats(samples: list[dict[str, Any]]) -> None:
-    def row(stat: dict[str, Any]) -> list[object]:
-        sizes = stat["memory"]["memory_usage"], *stat["disk"].values(), *stat["network"].values()
-        cpu = stat["cpu"]["cpu_percent"]
-        shown = (None if size is None else format_size(size) for size in sizes)
-        return [_time(stat["timestamp"]), stat["op_id"], None if cpu is None else f"{cpu:.0f}%", *shown]
+def _stat_cells(stat: dict[str, Any]) -> list[str]:
+    sizes = stat["memory"]["memory_usage"], *stat["disk"].values(), *stat["network"].values()
+    cpu = stat["cpu"]["cpu_percent"]
+    shown = ("-" if size is None else format_size(size) for size in sizes)
+    return [_time(stat["timestamp"]), stat["op_id"], "-" if cpu is None else f"{cpu:.0f}%", *shown]
 
-    print_table(("TIME", "OP", "CPU", "MEMORY", "READ", "WRITTEN", "RECEIVED", "SENT"), map(row, samples))
+
+def _stat_line(cells: Sequence[str], op_width: int) -> str:
+    """The columns have fixed widths, since the later rows are not known yet."""
+    widths = (len(_time(0)), max(op_width, len("OP")), len("1600%"), *[len("1023.9 MiB")] * 5)
+    return "  ".join(map(str.ljust, map(printable, cells), widths)).rstrip()
