@@ -72,6 +72,8 @@ class Job(JobOutput, JobValues):
         super().__init__()
         if job_id is not None and not JOB_ID.fullmatch(job_id):
             raise InvalidInput("job_id must be 1 to 48 lower-case letters, digits and hyphens")
+        if isinstance(definition, str) and ("\n" in definition or definition.lstrip().startswith('{"')):
+            raise InvalidInput("a string names the file of a definition; parse a text and pass the mapping")
         checked = validate(definition if isinstance(definition, Mapping) else read_file(definition))
         self.job_id, self.project, self.warnings = job_id or new_job_id(), project, checked.warnings
         self._plan = checked.plan
@@ -135,6 +137,12 @@ class Job(JobOutput, JobValues):
                 await self.start()
                 return self.describe()
 
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise RuntimeError("an event loop is running, as in a notebook: use `await job.start()` instead")
         return asyncio.run(run())
 
     async def close(self) -> None:
@@ -168,6 +176,7 @@ class Job(JobOutput, JobValues):
 
     async def run_operation(self, op_id: str) -> OpStatus:
         """Runs one op to its end, again if it has ended. A job not yet started runs only what it needs."""
+        self._check_open()
         driver = self._driver
         op, after = driver.op(op_id), driver.record.last_event
         if self.status == "init" and not driver.changing:
@@ -248,16 +257,21 @@ class Job(JobOutput, JobValues):
         assert self._opened is not None
         return self._opened
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Conflict("the job is closed; use it inside its `async with` block", code="closed")
+
     def _controlled(self) -> Driver:
         """A job that an earlier run left unfinished goes on before anything is asked of it."""
+        self._check_open()
         if self.status != "init":
             self._launch()
         return self._driver
 
     def _launch(self) -> None:
         driver = self._driver
-        if self._closed and not driver.ended.is_set():
-            raise Conflict("the job is closed", code="closed")
+        if not driver.ended.is_set():
+            self._check_open()
         if driver.facilities.scheduler is None and any(op.execution.lease for op in self._plan.ops.values()):
             from slotwise.admission import AsyncScheduler
 

@@ -2,15 +2,21 @@
 
 import asyncio
 import inspect
+import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
+from slotwise.errors import InvalidInput
+from slotwise.jobs import following
 from slotwise.jobs.driver import Driver
 from slotwise.telemetry import LogEntry, LogType, Sample, Stat, Telemetry, Writer
 
 T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 class JobOutput(ABC):
@@ -22,16 +28,25 @@ class JobOutput(ABC):
     @abstractmethod
     def _driver(self) -> Driver: ...
 
+    @abstractmethod
+    def _check_open(self) -> None: ...
+
     @property
     def _telemetry(self) -> Telemetry:
+        self._check_open()
         return self._driver.facilities.telemetry
 
-    def add_log(self, op_id: str, message: str, type: LogType = "info") -> None:
+    def add_log(self, op_id: str, message: object, type: LogType = "info") -> None:
+        """A list or a dict is logged as JSON."""
+        if type not in get_args(LogType):
+            raise InvalidInput(f"{type!r} is not a type of log: use one of {', '.join(get_args(LogType))}")
         writer = self._writer(op_id)
+        is_data = isinstance(message, dict | list)
+        text = json.dumps(message, ensure_ascii=False, default=str) if is_data else str(message)
         if type == "container":
-            writer.feed("stdout", message.encode(errors="replace") + b"\n")
+            writer.feed("stdout", text.encode(errors="replace") + b"\n")
         else:
-            (writer.error if type == "error" else writer.info)(message)
+            (writer.error if type == "error" else writer.info)(text)
 
     async def get_logs_by_op(self, op_id: str) -> list[LogEntry]:
         return await self._logs(op_id=self._driver.op(op_id).id)
@@ -45,8 +60,7 @@ class JobOutput(ABC):
 
     async def follow_logs(self) -> AsyncIterator[LogEntry]:
         """History and then live entries, up to the job's end."""
-        driver = self._driver
-        async with aclosing(self._telemetry.follow_logs(driver.job_id, until=driver.ended)) as pages:
+        async with aclosing(following.follow_logs(self._driver)) as pages:
             async for page in pages:
                 for entry in page.logs:
                     yield entry
@@ -84,8 +98,7 @@ class JobOutput(ABC):
         return await self._telemetry.latest_stats(self._driver.job_id, since_ms=since)
 
     async def follow_stats(self) -> AsyncIterator[Stat]:
-        driver = self._driver
-        async with aclosing(self._telemetry.follow_stats(driver.job_id, until=driver.ended)) as batches:
+        async with aclosing(following.follow_stats(self._driver)) as batches:
             async for batch in batches:
                 for stat in batch:
                     yield stat
@@ -104,6 +117,7 @@ class JobOutput(ABC):
 
     def _writer(self, op_id: str) -> Writer:
         """Samples keep their order only within one writer."""
+        self._check_open()
         if op_id not in self._writers:
             self._writers[op_id] = self._driver.writer(self._driver.op(op_id).id)
         return self._writers[op_id]
@@ -130,5 +144,9 @@ async def _relay(
     source: AsyncIterator[T], receiver: Callable[[T], object], matcher: Callable[[T], bool] | None
 ) -> None:
     async for item in source:
-        if (matcher is None or matcher(item)) and inspect.isawaitable(sent := receiver(item)):
-            await sent
+        try:
+            if (matcher is None or matcher(item)) and inspect.isawaitable(sent := receiver(item)):
+                await sent
+        except Exception:
+            logger.exception("Unsubscribing %r, which failed", receiver)
+            return

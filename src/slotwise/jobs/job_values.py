@@ -1,14 +1,16 @@
 """The values that the literals of a `Job` stand for."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from copy import copy
 from typing import Any
 
 import msgspec
 
 from slotwise.jobs.driver import Driver
 from slotwise.jobs.expansion import expand_args, launch_args, with_defaults
-from slotwise.jobs.literals import Expander, Unresolved, as_text
+from slotwise.jobs.literals import Expander, Unresolved
 from slotwise.jobs.providers.base import Address
 
 
@@ -27,16 +29,17 @@ class JobValues(ABC):
         results = self._driver.op(op_id).results
         for key, value in values.items():
             items: Iterable[Any] = value if isinstance(value, list | tuple) else [value]
-            results.setdefault(key, [])[:] = (
-                as_text(item).encode(errors="replace").decode() for item in items
-            )
+            texts = [
+                item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in items
+            ]
+            results.setdefault(key, [])[:] = (text.encode(errors="replace").decode() for text in texts)
         self._save(op_id)
 
     def set_host(self, op_id: str, host: str) -> None:
-        self._change_address(op_id, host=host)
+        self._change_address(op_id, host=str(host))
 
     def set_container_ip(self, op_id: str, ip: str) -> None:
-        self._change_address(op_id, ip=ip)
+        self._change_address(op_id, ip=str(ip))
 
     def set_defaults(self, *, project: str | None = None, variables: Mapping[str, str] | None = None) -> None:
         """Overrides `%%global.project%%` and `%%global.variables.NAME%%` for the ops yet to be launched."""
@@ -56,9 +59,14 @@ class JobValues(ABC):
         return {str(port): self.get_by_path(op_id, f"endpoint.{port}") for port in ports}
 
     def get_by_path(self, op_id: str, path: str) -> Any:
-        """The value of `%%ops.ID.PATH%%`, or None while it has none."""
+        """The value of `%%ops.ID.PATH%%`, or None while it has none. `results` and `endpoint` give dicts."""
+        driver = self._driver
+        if path in ("results", "endpoint") and op_id in driver.plan.ops:
+            address = driver.values.address(op_id) or Address()
+            keys = driver.op(op_id).results if path == "results" else map(str, address.ports)
+            return {key: self.get_by_path(op_id, f"{path}.{key}") for key in keys}
         try:
-            return self._driver.values.lookup(f"ops.{op_id}.{path}")
+            return copy(driver.values.lookup(f"ops.{op_id}.{path}"))
         except Unresolved:
             return None
 

@@ -5,6 +5,7 @@ exact and with whatever was wrong left out.
 """
 
 import math
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -85,6 +86,9 @@ class Reader:
         near = nearest(name, known) if len(self.problems) * len(known) < COMPARED_NAMES else None
         return f"; did you mean {show(near)}?" if near else ""
 
+    def suggest_key(self, key: str, record: type) -> str:
+        return self.suggest(key, _fields_of(record)[0])
+
     def read(self, shape: kinds.Type, value: Any, path: Path) -> Any:
         if self.defers and self._is_deferred(shape, value):
             return self.anything(value, path)
@@ -92,6 +96,8 @@ class Reader:
         if read is not _MISFIT:
             return read
         choices = unwrap(shape)
+        if isinstance(choices, kinds.StrType) and isinstance(value, list | dict):
+            return self.report(path, f"expected text, not {show(value)}; if it is text, put it in quotes")
         named = isinstance(choices, kinds.LiteralType) and isinstance(value, str)
         hint = self.suggest(value, choices.values) if named else ""  # type: ignore[attr-defined]
         return self.report(path, f"expected {describe(shape)}, not {show(value)}{hint}")
@@ -127,6 +133,8 @@ class Reader:
     def _text(self, shape: kinds.StrType, value: Any, path: Path) -> Any:
         if isinstance(value, bool):
             value = str(value).lower()
+        elif isinstance(value, os.PathLike):
+            value = os.fsdecode(value)
         elif not isinstance(value, str | int | float):
             return _MISFIT
         text = str(value)
@@ -195,7 +203,7 @@ class Reader:
             elif key == shape.tag_field:
                 continue
             elif shape.forbid_unknown_fields:
-                item = self.report(place, "is an unknown key" + self.suggest(str(key), fields))
+                item = self.report(place, "is an unknown key" + self.suggest_key(str(key), shape.cls))
             else:
                 item = self.anything(item, place)
             if item is not INVALID:
