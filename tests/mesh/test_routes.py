@@ -18,8 +18,11 @@ from slotwise.client.mesh import (
     WorkerClient,
     WorkerPoolClient,
 )
+from slotwise.config import Config, ServerSettings
+from slotwise.server.frame import embedded
 from slotwise.server.routes.mesh import PAGE
 from tests.mesh.rig import SECRET, WORKER, Tenant, refusal, registration
+from tests.server.test_serve import self_signed
 from tests.support.jobs import Remote, container, job
 from tests.support.server import Server, eventually
 
@@ -82,6 +85,7 @@ def test_the_grant_may_come_in_the_body_and_is_not_kept(server, tenant):
         ({"capacity": {"concurrency": -1}}, "capacity.concurrency"),
         ({"labels": {"a": 1}}, "labels"),
         ({"models": [{"name": "m", "slots": 0}]}, "models[0].slots"),
+        ({"models": [{"name": "m", "details": {"a": json.loads("[" * 300 + "]" * 300)}}]}, "details"),
         ({"capabilities": ["x"] * 257}, "capabilities"),
     ],
 )
@@ -257,6 +261,19 @@ async def test_a_client_follows_the_pages(server, tenant):
         listed = (await client.list())["workers"]
     with MeshClient(server.url, token=tenant.manager) as client:
         assert client.status()["workers"] == listed and len(listed) == PAGE + 50
+
+
+async def test_the_clients_trust_a_private_certificate(tmp_path):
+    files = self_signed(tmp_path)
+    async with embedded(Config(server=ServerSettings(port=0, data_dir=tmp_path / "data", **files))):
+        url = json.loads((tmp_path / "data/server.json").read_text())["listen_url"]
+        options = {"data_dir": tmp_path / "data", "ca_file": files["tls_cert"]}
+        async with AsyncWorkerClient(url, **options) as workers, AsyncWorkerClient(url) as doubter:
+            assert (await workers.register(registration()))["name"] == "a"
+            with pytest.raises(slotwise.Unavailable, match="certificate"):
+                await doubter.list()
+        with MeshClient(url, **options) as mesh:
+            assert len((await asyncio.to_thread(mesh.status))["workers"]) == 1
 
 
 def test_the_manuals_example_runs(server, tenant, monkeypatch):

@@ -48,6 +48,11 @@ class OfferedModel(msgspec.Struct, frozen=True, kw_only=True):
     details: dict[str, Any] = {}
     """What the gateway lists about the model. The registry only keeps it."""
 
+    def __post_init__(self) -> None:
+        # Much deeper, and no listing with this worker in it could be encoded.
+        if self.details and _nests_beyond(self.details, limits.NESTING):
+            raise ValueError(f"`details` is nested more than {limits.NESTING} deep")
+
 
 OfferedModels = Annotated[tuple[OfferedModel, ...], Meta(max_length=LIST_ITEMS)]
 
@@ -200,3 +205,10 @@ def amounts(written: Mapping[str, object], field: str) -> dict[str, float]:
 
 def _number_in(text: str) -> float:
     return float(text) if text.replace(".", "", 1).isdecimal() else parse_size(text)
+
+
+def _nests_beyond(value: object, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_nests_beyond(item, depth - 1) for item in items)

@@ -45,10 +45,14 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """Numbers, or sizes such as "64GiB". `records.amounts` turns them all into numbers."""
     max_ops: Annotated[int, Meta(ge=0, le=CONCURRENCY)] | None = None
     """The ops that run at once. By default, one for each processor core."""
+    host_processes: bool = False
+    """Whether it runs `process/run` ops, which can do whatever its user can."""
     drain_timeout: Seconds = Seconds(300)
     """How long work may go on after SIGTERM."""
 
     def __post_init__(self) -> None:
         amounts(self.resource_profile, "resource_profile")
+        if self.drain_timeout < 0:
+            raise ValueError("`drain_timeout` must not be negative")
         if self.drain_timeout < 0:
             raise ValueError("`drain_timeout` must not be negative")

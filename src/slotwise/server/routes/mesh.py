@@ -56,6 +56,16 @@ async def reload(parts: Parts, config: Config) -> None:
     parts.mesh.configure(config.mesh)
 
 
+# First, since routes under one prefix are tried in order and this one is called by far the most.
+@routes.post("/v1/workers/{id}/heartbeat")
+async def heartbeat(request: web.Request) -> web.Response:
+    parts, grant, worker = request.app[PARTS], request[GRANT], _worker(request)
+    permissions.check_speaks_for(grant, worker)
+    beat = (await read_struct(request, HeartbeatBody, BODY_BYTES)).heartbeat
+    permissions.check_may_offer(grant, beat.models)
+    return await _contact(parts, parts.mesh.heartbeat(worker.worker_id, beat), grant, 200)
+
+
 @routes.post("/v1/workers/join")
 async def join(request: web.Request) -> web.Response:
     parts, body = request.app[PARTS], await read_struct(request, Join)
@@ -94,15 +104,6 @@ async def inspect_worker(request: web.Request) -> web.Response:
 @routes.delete("/v1/workers/{id}")
 async def delete_worker(request: web.Request) -> web.Response:
     return json_reply(await request.app[PARTS].mesh.delete(_worker(request).worker_id))
-
-
-@routes.post("/v1/workers/{id}/heartbeat")
-async def heartbeat(request: web.Request) -> web.Response:
-    parts, grant, worker = request.app[PARTS], request[GRANT], _worker(request)
-    permissions.check_speaks_for(grant, worker)
-    beat = (await read_struct(request, HeartbeatBody, BODY_BYTES)).heartbeat
-    permissions.check_may_offer(grant, beat.models)
-    return await _contact(parts, parts.mesh.heartbeat(worker.worker_id, beat), grant, 200)
 
 
 @routes.post("/v1/workers/{id}/drain")
@@ -196,7 +197,8 @@ async def _contact(parts: Parts, worker: Worker, grant: Grant, status: int) -> w
         heartbeat_timeout_ms=round(parts.mesh.settings.heartbeat_timeout * 1000),
         grant=refreshed,
     )
-    return json_reply(contact, status, _HAS_A_TOKEN if refreshed else None)
+    body, headers = msgspec.json.encode(contact), _HAS_A_TOKEN if refreshed else None
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
 def _scope(request: web.Request) -> tuple[str | None, str | None]:
