@@ -86,7 +86,7 @@ class Relay(Work):
                 if run := framer.feed(data):
                     await self._take(run)
                     if self._done:
-                        return None if self._hang_up else await _linger(source)
+                        return None if self._hang_up or reply.ended else await _linger(source)
                     finished = finished or _FINISHED.search(run) is not None
             # Not every server ends with `[DONE]`, or its last event with a blank line.
             if run := framer.feed(END).lstrip():

@@ -25,6 +25,8 @@ class RunnerReply(ABC):
 
     status: int
     content_type: str
+    ended: bool = False
+    """The body's last byte is known to have been read."""
 
     @abstractmethod
     def chunks(self) -> AsyncIterator[bytes]:

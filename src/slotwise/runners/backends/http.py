@@ -9,12 +9,10 @@ import orjson
 from yarl import URL
 
 from slotwise.errors import RunnerError
+from slotwise.runners.backends.dialer import CONNECT_TIMEOUT_S, IDLE_CONNECTION_S, STALE_CONNECTION_S, Dialer
 from slotwise.runners.client import Features, RunnerClient, RunnerReply
 
-CONNECT_TIMEOUT_S = 30
 PROBE_TIMEOUT_S = 5
-STALE_CONNECTION_S = 1  # A connection that breaks later than this may have set the server to work.
-IDLE_CONNECTION_S = 3  # llama-server and uvicorn hang up on a connection that has been idle for 5 s.
 
 Diagnose = Callable[[Exception], Awaitable[RunnerError]]
 _LOST = (aiohttp.ClientError, OSError)
@@ -42,17 +40,15 @@ class HttpClient(RunnerClient):
         socket_path = address.removeprefix("unix:") if address.startswith("unix:") else None
         self._base = URL("http://localhost" if socket_path else address)
         self._urls: dict[str, URL] = {}
+        sent = {"Content-Type": "application/json", "Accept-Encoding": "identity", **(headers or {})}
+        self._dialer = Dialer(self._base, socket_path, sent, reuse) if self._base.scheme == "http" else None
 
         def session(**pooling: Any) -> aiohttp.ClientSession:
             return aiohttp.ClientSession(
                 connector=aiohttp.UnixConnector(socket_path, limit=0, **pooling)
                 if socket_path
                 else aiohttp.TCPConnector(limit=0, **pooling),
-                headers={
-                    "Content-Type": "application/json",
-                    "Accept-Encoding": "identity",
-                    **(headers or {}),
-                },
+                headers=sent,
                 cookie_jar=aiohttp.DummyCookieJar(),
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_TIMEOUT_S),
                 # A hosted API may lie behind a proxy. Looking for one costs a thread hop a request.
@@ -60,10 +56,12 @@ class HttpClient(RunnerClient):
             )
 
         self._session = session(force_close=True)
-        self._pooled = session(keepalive_timeout=IDLE_CONNECTION_S) if reuse else None
+        self._pooled = session(keepalive_timeout=IDLE_CONNECTION_S) if reuse and not self._dialer else None
 
-    def post(self, path: str, body: bytes) -> "HttpReply":
-        return HttpReply(self, path, body)
+    def post(self, path: str, body: bytes) -> "HttpReply | PlainReply":
+        if self._dialer is None or self._session.closed:
+            return HttpReply(self, path, body)
+        return PlainReply(self, self._dialer, self._url(path).raw_path_qs.encode(), body)
 
     async def probe(self, path: str) -> tuple[int, dict[str, Any]]:
         """The status and JSON object of a GET, or status 0 where nothing answers."""
@@ -80,6 +78,8 @@ class HttpClient(RunnerClient):
         return response.status, value if isinstance(value, dict) else {}
 
     async def close(self) -> None:
+        if self._dialer is not None:
+            self._dialer.close()
         await self._session.close()
         if self._pooled is not None:
             await self._pooled.close()
@@ -105,7 +105,49 @@ class HttpClient(RunnerClient):
         return url
 
 
+class PlainReply(RunnerReply):
+    """From a plain socket."""
+
+    def __init__(self, client: HttpClient, dialer: Dialer, target: bytes, body: bytes) -> None:
+        self._client, self._dialer = client, dialer
+        self._request = target, body
+
+    async def __aenter__(self) -> "PlainReply":
+        self._client.count_request(+1)
+        try:
+            self._connection = await self._dialer.post(*self._request)
+        except BaseException as error:
+            self._client.count_request(-1)
+            if isinstance(error, OSError):
+                raise await self._client.diagnose(error) from error
+            raise
+        self.status, self.content_type = self._connection.status, self._connection.content_type
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._dialer.release(self._connection)
+        self._client.count_request(-1)
+
+    def chunks(self) -> AsyncIterator[bytes]:
+        return self  # The loop keeps track of every asynchronous generator, which costs more than this.
+
+    def __aiter__(self) -> AsyncIterator[bytes]:
+        return self
+
+    async def __anext__(self) -> bytes:
+        try:
+            chunk = await self._connection.read_some()
+        except OSError as error:
+            raise await self._client.diagnose(error) from error
+        if not chunk:
+            raise StopAsyncIteration
+        self.ended = self._connection.ended
+        return chunk
+
+
 class HttpReply(RunnerReply):
+    """From aiohttp, which knows TLS and proxies."""
+
     def __init__(self, client: HttpClient, path: str, body: bytes) -> None:
         self._client = client
         self._request = path, body

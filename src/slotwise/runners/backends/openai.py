@@ -6,7 +6,7 @@ import orjson
 from yarl import URL
 
 from slotwise.errors import InvalidInput, RunnerError
-from slotwise.runners.backends.http import HttpClient, HttpReply
+from slotwise.runners.backends.http import HttpClient, HttpReply, PlainReply
 from slotwise.runners.client import Features
 from slotwise.runners.settings import ModelSettings
 
@@ -40,7 +40,7 @@ class OpenAIClient(HttpClient):
         self._upstream_model = settings.upstream_model or name
         self._base_is_versioned = base.path.strip("/") != ""
 
-    def post(self, path: str, body: bytes) -> HttpReply:
+    def post(self, path: str, body: bytes) -> HttpReply | PlainReply:
         request = orjson.loads(body)
         if request.get("model") != self._upstream_model:
             body = orjson.dumps(request | {"model": self._upstream_model})
