@@ -54,5 +54,3 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         amounts(self.resource_profile, "resource_profile")
         if self.drain_timeout < 0:
             raise ValueError("`drain_timeout` must not be negative")
-        if self.drain_timeout < 0:
-            raise ValueError("`drain_timeout` must not be negative")
