@@ -290,6 +290,16 @@ def test_what_only_looks_like_arithmetic_takes_any_text(tmp_path):
     assert shell_output(["bash", "-c", script], HOSTILE, tmp_path) == f"{HOSTILE}'{HOSTILE}\t"
 
 
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [(f"echo {X * 1_001}", "the limit is 1000"), (f"sh -c 'echo {'a' * 100_000} {X * 9}'", "too long")],
+    ids=["results", "nested"],
+)
+def test_a_script_that_would_take_long_to_fill_is_refused(script, reason, tmp_path):
+    with pytest.raises(InvalidInput, match=reason):
+        shell_output(script, "", tmp_path)
+
+
 def test_a_shell_that_does_not_inherit_the_text_fails(tmp_path):
     with pytest.raises(AssertionError, match="SLOTWISE_TEXT_1"):
         shell_output(["env", "-i", "/bin/sh", "-c", f"echo {X}"], "lost", tmp_path)

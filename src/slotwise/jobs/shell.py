@@ -16,6 +16,8 @@ from slotwise.jobs.shell_syntax import HOLE, Place, places
 VARIABLE_PREFIX: Final = "SLOTWISE_TEXT_"
 NESTED_SHELLS: Final = 8
 RESULTS_PER_SCRIPT: Final = 1_000
+REREAD_CHARS: Final = 250_000
+"""The script of a nested shell is read again for each result in it, and on the event loop."""
 
 # With the "?", a shell that did not inherit the variable, as under sudo, fails instead of seeing no text.
 _REFERENCES = {"'": "'\"${%s?}\"'", "$'": "'\"${%s?}\"$'", '"': "${%s?}", "<<": "${%s?}"}
@@ -50,8 +52,11 @@ def fill_script(script: str, text_of: Callable[[str], str], variables: dict[str,
     if len(results) > RESULTS_PER_SCRIPT:
         raise InvalidInput(f"the script reads {len(results)} results, and the limit is {RESULTS_PER_SCRIPT}")
     pieces = outline.split(HOLE)
-    filled = pieces[:1]
+    filled, reread_chars = pieces[:1], 0
     for (literal, text), place, after in zip(results, places(outline), pieces[1:], strict=True):
+        reread_chars += len(place.inner_script or "")
+        if reread_chars > REREAD_CHARS:
+            raise InvalidInput("a nested shell's script is too long for so many results; pass them in `env`")
         if place.contexts[-1] not in ("'", "<<'"):
             filled[-1] = _disarmed(filled[-1])
         spelled = _spell(place, after, literal, text, variables)

@@ -22,6 +22,7 @@ _SHELL_ON_STDIN = re.compile(
     rf"(?:^|[\s|;&(/])(?:{'|'.join(_SHELLS)})(?:\s+(?:-[a-z]*o\s+\w+|-[abd-z]+))*\s*(?:<<|$)"
 )
 _QUOTED = re.compile(r"""'([^']*)'?|"((?:\\.|[^"\\])*)"?|\\(.)""", re.DOTALL)
+_PLAIN = re.compile(r"[\w./=:,+-]+")
 _CASE_WORD = re.compile(r"(case)\s|esac\b")
 _COMPARISON = r"-(?:eq|ne|lt|le|gt|ge)"
 _COMPARISON_BEFORE = re.compile(rf"""\s{_COMPARISON}\s+["']?\Z""")
@@ -102,7 +103,9 @@ def places(script: str) -> Iterator[Place]:
         context = top.opener
         if context in _COMMANDS:
             _follow_words(top, script, at)
-        if char == HOLE:
+        if plain := _PLAIN.match(script, at):
+            step = len(plain[0])
+        elif char == HOLE:
             yield _place(stack, script, at)
         elif char == "\\" and context not in ("'", "#", "<<'"):
             step = 1 if script.startswith(HOLE, at + 1) else 2
