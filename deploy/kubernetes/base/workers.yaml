@@ -15,8 +15,8 @@ spec:
       labels:
         app.kubernetes.io/component: worker
     spec:
-      # On SIGTERM a worker takes no new work, and has this long to finish what it holds.
-      terminationGracePeriodSeconds: 600
+      # On SIGTERM a worker takes no new work, and gives what it holds up to 5 minutes to finish.
+      terminationGracePeriodSeconds: 330
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       automountServiceAccountToken: false
