@@ -40,7 +40,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a view in a new tab. The test fails if the page logs an error or asks another origin for anything."""
+    """Opens a view in a new tab. The test fails if the page logs an error or calls another origin."""
     pages, problems = [], []
 
     def visit(server, view="", *, grant=None, link=None, tolerate=None):

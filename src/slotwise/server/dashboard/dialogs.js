@@ -16,7 +16,7 @@ export function openDialog(title, body) {
       h("div.body", content),
     );
   dialog.ariaLabel = title;
-  dialog.onmousedown = (event) => event.target === dialog && close();
+  dialog.setAttribute("closedby", "any");
   dialog.onclose = () => dialog.remove();
   show(body(close));
   dialog.showModal();

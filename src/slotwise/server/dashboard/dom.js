@@ -4,7 +4,7 @@
 const SVG = "http://www.w3.org/2000/svg";
 const described = new WeakMap();
 
-/** `h("td.number", {title: "Score"}, 12)`. The attributes may be left out; `key` names one of its siblings. */
+/** `h("td.number", {title: "Score"}, 12)`. The attributes are optional; a `key` tells siblings apart. */
 export function h(selector, ...content) {
   const [tag, ...classes] = selector.split(".");
   const hasAttributes = content[0]?.constructor === Object && !content[0].tag;

@@ -7,6 +7,8 @@ import { name, toneOf } from "./widgets.js";
 
 const NODE = { width: 172, height: 46 };
 const STEP = { x: 236, y: 58 };
+const GAP = STEP.x - NODE.width;
+const CORNER = 10;
 const MARGIN = { x: 32, top: 50, bottom: 18 };
 const BAND_PADDING = 14;
 const TALLEST_VIEW_PX = 480;
@@ -154,14 +156,12 @@ export class Graph {
   #curve(from, to) {
     const [start, end] = [this.#corner(from), this.#corner(to)];
     const [x, startY, endY] = [start.x + NODE.width, start.y + NODE.height / 2, end.y + NODE.height / 2];
-    const gap = STEP.x - NODE.width;
     // An edge that skips columns runs in the gutter under its first node's row, not behind other nodes.
     const gutterY = to.column - from.column > 1 ? startY + STEP.y / 2 : null;
-    const bend = (x0, y0, y1) => `C${x0 + gap / 2} ${y0} ${x0 + gap / 2} ${y1} ${x0 + gap} ${y1}`;
     const middle =
       gutterY === null
         ? bend(x, startY, endY)
-        : `${bend(x, startY, gutterY)}H${end.x - gap}${bend(end.x - gap, gutterY, endY)}`;
+        : `${bend(x, startY, gutterY)}H${end.x - GAP}${bend(end.x - GAP, gutterY, endY)}`;
     return `M${x} ${startY}${middle}m-5 -3.5l5 3.5l-5 3.5`;
   }
 
@@ -174,4 +174,14 @@ export class Graph {
     this.#keepsFocus = Boolean(target);
     this.#select(target?.id);
   }
+}
+
+/** The way across the gap between two columns. A tall one takes corners, as a curve would hug the nodes. */
+function bend(x, fromY, toY) {
+  const middle = x + GAP / 2;
+  if (Math.abs(toY - fromY) <= TALLEST_VIEW_PX / 2)
+    return `C${middle} ${fromY} ${middle} ${toY} ${x + GAP} ${toY}`;
+  const turn = Math.sign(toY - fromY) * CORNER;
+  const [into, outOf] = [`q${CORNER} 0 ${CORNER} ${turn}`, `q0 ${turn} ${CORNER} ${turn}`];
+  return `H${middle - CORNER}${into}V${toY - turn}${outOf}H${x + GAP}`;
 }

@@ -23,6 +23,7 @@ const STATUS_ORDER = [
 ];
 // The server reads a job that has ended from its disk at each call, and it seldom changes.
 const ENDED_PAUSE_MS = 15_000;
+const ENDED_PAUSE_PER_OP_MS = 30;
 const CHART_POINTS = 150;
 const VALUES_SHOWN = 8;
 const LOG_SCOPES = [
@@ -35,6 +36,7 @@ export function open(page, jobId) {
   let job, ops, graph, selected, logs;
   let logScope = "op";
   let isFollowing = false;
+  let justSelected = false;
 
   // A job of many ops is large, so it is fetched once and then kept up to date from its events.
   async function fetchJob() {
@@ -68,7 +70,9 @@ export function open(page, jobId) {
   }
 
   async function load() {
-    if (!isFollowing) await fetchJob();
+    const isBrowsing = justSelected && hasEnded(job);
+    justSelected = false;
+    if (!isFollowing && !isBrowsing) await fetchJob();
     const id = selected;
     const [op, stats, logProblem] = await Promise.all([
       isFollowing ? fetchOp(id) : ops.get(id),
@@ -105,6 +109,7 @@ export function open(page, jobId) {
   function select(id, scope = logScope) {
     if (id === undefined || (id === selected && scope === logScope)) return;
     choose(id, scope);
+    justSelected = true;
     page.redraw();
     page.refresh();
   }
@@ -193,7 +198,7 @@ export function open(page, jobId) {
     load,
     draw,
     drawn: () => graph.drawn(),
-    pauseMs: () => (hasEnded(job) ? ENDED_PAUSE_MS : 0),
+    pauseMs: () => (hasEnded(job) ? ENDED_PAUSE_MS + ENDED_PAUSE_PER_OP_MS * job.op_count : 0),
   };
 }
 

@@ -74,7 +74,7 @@ export function open(page) {
       );
     const tools = choice("Time shown", WINDOWS, windowMs, (ms) => ((windowMs = ms), page.refresh()));
     return card(
-      { key: "slots", title: "Slots", note: legend(spans), tools },
+      { key: "slots", title: "Slots", note: legend(spans, range), tools },
       shown.length
         ? h("div.timeline", shown.map(row), h("div.resource", h("div"), axis(range)))
         : empty("No resource matches", "Clear the filter to see them all."),
@@ -90,7 +90,8 @@ export function open(page) {
       (request) => request.state,
     );
     const depth = matching.reduce((sum, each) => sum + each.queue_depth, 0);
-    waiting.sort((a, b) => a.position - b.position);
+    // Where not all fit, one long queue must not hide the heads of the others.
+    if (waiting.length > ROWS_SHOWN) waiting.sort((a, b) => a.position - b.position);
     running.sort((a, b) => a.resource_id.localeCompare(b.resource_id) || a.slot - b.slot);
     const note = depth > waiting.length ? `the first ${waiting.length} of ${count(depth)}` : "";
     const list = (label, rows, paging) => [

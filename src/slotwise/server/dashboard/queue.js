@@ -13,7 +13,7 @@ const CANCEL_OUTCOMES = {
 
 const keyOf = (request) => `${request.tenant_id} ${request.inference_request_id}`;
 const agentColumn = ["Agent", (request) => coloured(request.logical_agent_id)];
-const scoreColumn = ["Score", (request) => h("b", count(request.effective_priority)), "number"];
+const scoreColumn = ["Score", (request) => h("b", count(request.effective_priority)), "number minor"];
 
 export function requestTable(label, requests, nowMs, dialog) {
   const link = ({ inference_request_id: id }) =>
@@ -21,7 +21,7 @@ export function requestTable(label, requests, nowMs, dialog) {
   const who = [
     agentColumn,
     ["Request", link, "request"],
-    ["Resource", (request) => name(request.resource_id), "minor"],
+    ["Resource", (request) => name(request.resource_id)],
     ["Class", (request) => pill(request.priority_class), "class minor"],
   ];
   const waiting = [
@@ -54,7 +54,7 @@ function scoreParts(request) {
 function leaseNote(request, nowMs) {
   if (request.yield_by_ms) return [pill("yielding"), ` within ${duration(request.yield_by_ms - nowMs)}`];
   const notes = [
-    `ends in ${duration(request.expires_at_ms - nowMs)} unless renewed`,
+    `${duration(request.expires_at_ms - nowMs)} left`,
     request.slots > 1 && `${request.slots} slots`,
     request.preemptible && "preemptible",
   ];
@@ -118,9 +118,9 @@ function explanation({ request, summary, ahead, ahead_count, holders, estimated_
       ["Class", pill(request.priority_class)],
       ["Owner", name(request.owner_id)],
       ["Waited", duration(request.waited_ms)],
-      ["Estimated further wait", isQueued && duration(estimated_wait_ms)],
+      ["Estimated wait", isQueued && duration(estimated_wait_ms)],
       ["Model", model_status],
-      ["Times preempted", request.preemptions || null],
+      ["Preemptions", request.preemptions || null],
       ["Mission", request.mission_id && name(request.mission_id)],
     ),
     h("h3", `Score ${count(request.effective_priority)}`),

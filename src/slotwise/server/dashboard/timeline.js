@@ -8,9 +8,10 @@ const MOST_LANES = 64;
 const MOST_TALL_LANES = 8;
 const AGENTS_NAMED = 10;
 const TICKS = 6;
+const CUT_SHORT = ["FAILED", "INTERRUPTED", "CANCELLED"];
 // Of the bars that end within one such share of the width, only the first could be seen.
 const FINEST_SHARE = 1 / 400;
-const LABELLED_SHARE = 1 / 14;
+const LABELLED_SHARE = 1 / 18;
 // The server keeps and sends only so many spans. Past this many, an empty start need not mean an idle one.
 const POSSIBLY_CUT_SPANS = 500;
 
@@ -83,12 +84,19 @@ export function axis({ startMs, endMs }) {
   return h("div.axis", { "aria-hidden": true }, Array.from({ length: TICKS + 1 }, tick));
 }
 
-export function legend(spans) {
-  const agents = [...new Set(spans.map((span) => span.logical_agent_id))].sort();
+/** Names the agents that held slots for longest. */
+export function legend(spans, { endMs }) {
+  const heldMs = new Map();
+  for (const { logical_agent_id: agent, started_at_ms, ended_at_ms } of spans) {
+    heldMs.set(agent, (heldMs.get(agent) ?? 0) + (ended_at_ms ?? endMs) - started_at_ms);
+  }
+  const agents = [...heldMs.keys()].sort((a, b) => heldMs.get(b) - heldMs.get(a));
   return h(
     "span.legend",
-    agents.slice(0, AGENTS_NAMED).map(coloured),
+    agents.slice(0, AGENTS_NAMED).sort().map(coloured),
     agents.length > AGENTS_NAMED && h("span", `and ${count(agents.length - AGENTS_NAMED)} more`),
+    spans.some((span) => CUT_SHORT.includes(span.outcome)) &&
+      h("span.coloured", h("i.swatch.hue-9.is-failed"), "cut short"),
     spans.some((span) => span.preempted) && h("span.coloured", h("i.preemption"), "preempted"),
   );
 }

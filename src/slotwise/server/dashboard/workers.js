@@ -59,7 +59,7 @@ export function open(page) {
     ["Worker", (worker) => h("b", name(worker.name))],
     ["State", (worker) => pill(worker.lifecycle)],
     ["Health", (worker) => pill(worker.health), "minor"],
-    ["Claims", ({ capacity }) => use(capacity.active, capacity.concurrency), "minor"],
+    ["Load", ({ capacity }) => use(capacity.active, capacity.concurrency), "minor"],
     [
       "Capabilities and labels",
       (worker) => tagsOrNone([...worker.granted_capabilities, ...labelsOf(worker.labels)]),
@@ -116,6 +116,7 @@ async function load() {
     const { workers, next } = await get("v1/workers", { after: mesh.next });
     Object.assign(mesh, { workers: [...mesh.workers, ...workers], next });
   }
+  mesh.workers.sort((a, b) => a.name.localeCompare(b.name));
   return mesh;
 }
 
@@ -125,7 +126,7 @@ function use(active, most) {
 }
 
 function totals(workers, pools, ready, busy) {
-  const claims = workers.reduce((sum, worker) => sum + worker.capacity.active, 0);
+  const claims = workers.reduce((sum, worker) => sum + worker.claims.length, 0);
   return figures(
     ["Ready", count(ready), "with room for more"],
     ["Busy", count(busy), "at their capacity"],
