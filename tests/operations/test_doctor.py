@@ -148,7 +148,8 @@ def test_a_runner_that_is_missing_or_cannot_start_fails(doctor, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("devices", "status"), [("", "warning"), ("CUDA0: Test (8192 MiB, 6144 MiB free)", "ok")]
+    ("devices", "status"),
+    [("BLAS: MKL (0 MiB, 0 MiB free)", "warning"), ("CUDA0: Test (8192 MiB, 6144 MiB free)", "ok")],
 )
 def test_a_build_without_cuda_is_noticed_beside_a_gpu(tmp_path, devices, status):
     executable = program(tmp_path / "llama-server", f"echo 'Available devices:'; echo '{devices}'")

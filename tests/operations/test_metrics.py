@@ -126,6 +126,18 @@ def test_a_caller_sees_only_what_its_grant_covers(server):
     assert server.request("GET", "/metrics", token=server.grant("inference")["token"]).status == 403
 
 
+def test_workers_are_counted_by_state_within_a_tenant(server):
+    ours, theirs = (server.grant("admin", tenant_id=tenant)["token"] for tenant in ("ours", "theirs"))
+    registration = {"name": "w", "capacity": {"concurrency": 1}}
+    worker = server.request("POST", "/v1/workers/register", registration, token=ours).json
+    assert Scrape(server, token=ours)("workers", state="registered") == 1
+    beat = {"heartbeat": {"health": "UNHEALTHY"}}
+    server.request("POST", f"/v1/workers/{worker['worker_id']}/heartbeat", beat, token=ours)
+    now = Scrape(server, token=ours)
+    assert (now("workers"), now("workers", state="ready"), now("workers_unhealthy")) == (1, 1, 1)
+    assert Scrape(server, token=theirs)("workers") == 0
+
+
 def test_promtool_accepts_a_scrape_with_awkward_names(server):
     assert server.request("PUT", "/v1/resources/a%22%5Cn%7D%20%C3%A9", {"capacity": 1}).status == 200
     now = Scrape(server)

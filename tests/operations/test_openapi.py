@@ -33,7 +33,12 @@ def operation_of(schema, name):
     return schema[path][method]
 
 
-def test_the_document_is_valid_and_has_exactly_the_served_routes(server):
+@pytest.mark.slow
+def test_the_document_is_valid_openapi(server):
+    load(server).validate()
+
+
+def test_the_document_has_exactly_the_served_routes(server):
     def shape(method, path):
         return method.upper(), re.sub(r"{[^}]*}", "{}", path)
 
@@ -41,7 +46,7 @@ def test_the_document_is_valid_and_has_exactly_the_served_routes(server):
     for module in route_modules(EVERY_WORKER + LEADER_ONLY):
         app.add_routes(module.routes)
     served = {shape(r.method, r.resource.canonical) for r in app.router.routes() if r.method != "HEAD"}
-    (schema := load(server)).validate()
+    schema = load(server)
     described = [shape(method, path) for path, item in schema.raw_schema["paths"].items() for method in item]
     assert set(described) == served and len(described) == len(ROUTES)
 

@@ -21,7 +21,7 @@ COMMANDS = {
     "runner": "List, load and stop the processes that run models.",
     "job": "Validate, run and follow jobs.",
     "grant": "Issue, list and revoke grants.",
-    "worker": "Join this machine to a server, and list or drain workers.",
+    "worker": "Join a server as a worker; list, drain and recover workers.",
     "pool": "Create and show pools of workers.",
     "doctor": "Check this machine and say how to fix what is wrong.",
     "completion": "Print a completion script for bash, zsh or fish.",

@@ -22,6 +22,8 @@ from slotwise.units import format_size
 
 PCI_DEVICES: Final = Path("/sys/bus/pci/devices")
 _NVIDIA: Final = "0x10de"
+# A CPU build lists a device too, as `BLAS: MKL (0 MiB, 0 MiB free)`.
+_DEVICE_WITH_MEMORY: Final = re.compile(r"\([1-9]\d* MiB")
 _PODMAN_WITH_GPUS: Final = (5, 4)
 _REINSTALL: Final = "Run `slotwise runner install`, or set `executable` under [runners]."
 
@@ -83,7 +85,7 @@ def _check_runner(
         blind = (
             bool(gpus)
             and backend == "llama-server"
-            and not re.search(r"\d+ MiB", _run(program, "--list-devices", env))
+            and not _DEVICE_WITH_MEMORY.search(_run(program, "--list-devices", env))
         )
     except subprocess.CalledProcessError as error:
         last_words = error.output.strip().rpartition("\n")[2][:300]

@@ -99,7 +99,7 @@ def check_ledger(data_dir: Path) -> Iterator[Finding]:
     if verdict.returncode == 0:
         yield Finding("ledger", "ok", f"Every entry is sound ({format_size(size_bytes)}).")
     elif verdict.returncode == DAMAGED_EXIT or verdict.returncode < 0:
-        remedy = f"Stop the server, then run `slotwise ledger restore`, or move {ledger} aside to start with empty queues."
+        remedy = f"Stop the server. Restore {ledger}, or move it aside to start with empty queues."
         yield Finding("ledger", "failed", f"{said}.", remedy)
     else:
         yield Finding("ledger", "failed", f"{said}.", "Run as the user, and with the version, that wrote it.")

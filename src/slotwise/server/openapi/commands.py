@@ -131,8 +131,8 @@ class Batch(Struct, kw_only=True):
         list[Any],
         Meta(
             max_length=limits.BATCH_COMMANDS,
-            description="Each is the body of a command, with the command's name as `op`: "
-            "enqueue, release, renew, cancel, get, check, reprioritize, requeue or verify. A wrong one fails alone.",
+            description="Each is the body of a command, with the command's name as `op`: enqueue, release, "
+            "renew, cancel, get, check, reprioritize, requeue or verify. A wrong one fails alone.",
         ),
     ]
     owner_id: OwnerId = None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from http import HTTPStatus
-from typing import Any, Final
+from typing import Annotated, Any, Final
 
 import msgspec
 import orjson
@@ -13,6 +13,7 @@ from slotwise.server import gate
 from slotwise.server.access import NEEDS
 from slotwise.server.gate import Need
 from slotwise.server.openapi import admission, grants, inference, jobs, mesh, runners, server
+from slotwise.server.openapi.commands import Id
 from slotwise.server.openapi.errors import refusal_at
 from slotwise.server.openapi.operation import JSON, Operation
 
@@ -48,7 +49,8 @@ class Schemas:
     def of(self, kind: Any) -> Json:
         if isinstance(kind, dict):
             return self._adopt(kind)
-        self._wanted.append((kind, schema := {}))
+        schema: Json = {}
+        self._wanted.append((kind, schema))
         return schema
 
     def fill(self) -> Json:
@@ -109,7 +111,8 @@ def _describe(operation: Operation, path: str, schemas: Schemas) -> Json:
 
 def _parameters(operation: Operation, path: str, schemas: Schemas) -> Iterator[Json]:
     for name in _PLACEHOLDER.findall(path):
-        yield {"name": name, "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
+        kind = Id if name.endswith("_id") else Annotated[str, msgspec.Meta(min_length=1)]
+        yield {"name": name, "in": "path", "required": True, "schema": schemas.of(kind)}
     for place, kinds in (("query", operation.query), ("header", operation.headers)):
         for name, kind in kinds.items():
             yield {"name": name, "in": place, "schema": schemas.of(kind)}

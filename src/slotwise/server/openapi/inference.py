@@ -27,7 +27,7 @@ class Turn(Struct):
 class ModelCall(Struct, kw_only=True):
     """Every other field of the dialect may be added."""
 
-    model: Annotated[str, about("A name or an alias.")]
+    model: Annotated[str, Some, about("A name or an alias.")]
 
 
 class Generation(ModelCall, kw_only=True):
@@ -72,11 +72,6 @@ class OllamaPromptRequest(Generation, kw_only=True):
 
 class OllamaEmbedRequest(ModelCall, kw_only=True):
     input: str | list[str] | None = None
-
-
-class OllamaModelRequest(Struct):
-    model: str
-    stream: bool | None = None
 
 
 class Completion(Struct):
@@ -197,14 +192,12 @@ OLLAMA: Final = [
     ),
     _call("/api/embed", "ollama_embed", "Embed texts", OllamaEmbedRequest, OllamaEmbeddings),
     _call("/api/embeddings", "ollama_embed_one", "Embed one text", OllamaPromptRequest, OllamaEmbedding),
-    Operation(
-        "POST /api/show", "ollama_show", "Describe a model", takes=OllamaModelRequest, gives=OllamaDescription
-    ),
+    Operation("POST /api/show", "ollama_show", "Describe a model", takes=ModelCall, gives=OllamaDescription),
     Operation(
         "POST /api/pull",
         "ollama_pull",
         "Download a model from Hugging Face",
-        takes=OllamaModelRequest,
+        takes=Generation,
         gives=OllamaStatus,
         media=(JSON_LINES,),
     ),

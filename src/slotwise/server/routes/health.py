@@ -30,7 +30,7 @@ async def health(request: web.Request) -> web.Response:
 
 
 @routes.get("/ready")
-async def ready(request: web.Request) -> web.Response:
+async def ready(request: web.Request) -> web.StreamResponse:
     """A lookup takes a whole turn at the ledger, and costs the same however much that holds."""
     try:
         async with asyncio.timeout(READY_TIMEOUT_S):
