@@ -27,7 +27,7 @@ def _may_think(body: Json, model: Model) -> bool:
     options = body.get("chat_template_kwargs")
     if isinstance(options, dict) and options.get("enable_thinking") is False:
         return False
-    template = model.weights.chat_template if model.weights else None
+    template = model.facts.chat_template if model.facts else None
     return any(mark in (template or "") for mark in _THINKING_MARKS)
 
 

@@ -7,17 +7,17 @@ from typing import Final
 from slotwise.core.caller import Caller
 from slotwise.gateway.dialects.ollama import timestamp
 from slotwise.gateway.events import Json
-from slotwise.runners.catalogue import Model
-from slotwise.runners.pool import Loaded, ModelPool
+from slotwise.runners.catalogue import Catalogue, Model
+from slotwise.runners.pool import Loaded
 
 _NEVER_S: Final = 9_000_000_000
 """Ollama's clients need a date, so a model that is kept for ever expires centuries from now."""
 
 
-def offered(pool: ModelPool, caller: Caller) -> Iterator[tuple[str, Model]]:
+def offered(catalogue: Catalogue, caller: Caller) -> Iterator[tuple[str, Model]]:
     """Every name that the caller can choose from: the models that its grant covers, and their aliases."""
-    for model in pool.list():
-        if caller.covers(model.name):
+    for model in catalogue.list():
+        if caller.covers(model.resource_id):
             yield from ((name, model) for name in dict.fromkeys([model.name, *model.aliases]))
 
 
@@ -35,8 +35,8 @@ def model_card(name: str, model: Model) -> Json:
     }
 
 
-def model_list(pool: ModelPool, caller: Caller) -> Json:
-    cards = [model_card(name, model) for name, model in offered(pool, caller)]
+def model_list(catalogue: Catalogue, caller: Caller) -> Json:
+    cards = [model_card(name, model) for name, model in offered(catalogue, caller)]
     ends = (
         {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
         if cards
@@ -67,20 +67,16 @@ def ollama_process(loaded: Loaded) -> Json:
 
 
 def ollama_show(model: Model) -> Json:
-    weights, info = model.weights, {}
-    if weights is not None:
-        info = {
-            key: value if isinstance(value, str | int | float) else None
-            for key, value in weights.metadata.items()
-            if key != "tokenizer.chat_template"
-        }
+    facts, info = model.facts, {}
+    if facts is not None:
+        info = dict(facts.metadata)
         # Clients size their prompts by this, so it is what a slot really holds.
-        info[f"{weights.architecture}.context_length"] = model.num_ctx
-        info["general.parameter_count"] = weights.parameter_count
+        info[f"{facts.architecture}.context_length"] = model.num_ctx
+        info["general.parameter_count"] = facts.parameter_count
     return {
         "modelfile": "",
         "parameters": f"num_ctx {model.num_ctx}" if model.num_ctx else "",
-        "template": (weights.chat_template if weights else None) or "",
+        "template": (facts.chat_template if facts else None) or "",
         "details": _details(model),
         "model_info": info,
         "capabilities": _capabilities(model),
@@ -89,14 +85,14 @@ def ollama_show(model: Model) -> Json:
 
 
 def _details(model: Model) -> Json:
-    weights = model.weights
+    facts = model.facts
     return {
         "parent_model": "",
-        "format": "gguf" if weights else "",
-        "family": weights.architecture if weights else "",
-        "families": [weights.architecture] if weights else [],
-        "parameter_size": _in_words(weights.parameter_count) if weights else "",
-        "quantization_level": weights.quantization if weights else "",
+        "format": "gguf" if facts else "",
+        "family": facts.architecture if facts else "",
+        "families": [facts.architecture] if facts else [],
+        "parameter_size": _in_words(facts.parameter_count) if facts else "",
+        "quantization_level": facts.quantization if facts else "",
     }
 
 
@@ -105,13 +101,13 @@ def _in_words(count: int) -> str:
 
 
 def _capabilities(model: Model) -> list[str]:
-    weights = model.weights
-    template = (weights.chat_template if weights else None) or ""
+    facts = model.facts
+    template = (facts.chat_template if facts else None) or ""
     able = {
         "completion": not (model.settings.embeddings or model.settings.reranking) or bool(template),
         "embedding": bool(model.settings.embeddings),
-        "tools": weights is None or (model.backend == "llama-server" and "tool" in template),
-        "vision": bool(weights and weights.projector and model.backend == "llama-server"),
+        "tools": facts is None or (model.backend == "llama-server" and "tool" in template),
+        "vision": bool(facts and facts.has_projector and model.backend == "llama-server"),
         "thinking": "enable_thinking" in template or "<think>" in template,
     }
     return [name for name, has in able.items() if has]

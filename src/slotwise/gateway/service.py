@@ -21,7 +21,7 @@ from slotwise.gateway.ticket import Priority, Ticket, write_ticket
 from slotwise.gateway.vectors import Vectors
 from slotwise.gateway.work import Work, estimate_tokens, refusal, serialise
 from slotwise.runners.catalogue import Model
-from slotwise.runners.pool import ModelPool
+from slotwise.runners.supply import Supply
 
 OnAdmitted = Callable[[str, int], None]
 """Hears the request's id, and how many milliseconds it spent in the queue."""
@@ -39,7 +39,7 @@ class Gateway:
     """Runs inference calls through admission. It needs no server, and holds nothing that must be closed."""
 
     def __init__(
-        self, scheduler: AsyncScheduler, pool: ModelPool, settings: GatewaySettings | None = None
+        self, scheduler: AsyncScheduler, pool: Supply, settings: GatewaySettings | None = None
     ) -> None:
         self.pool = pool
         self.settings = settings or GatewaySettings()
@@ -62,7 +62,9 @@ class Gateway:
     ) -> Json:
         """The whole reply to an OpenAI chat request. Cancelling the call stops the generation."""
         exchange = openai.Chat(body)
-        ticket = write_ticket(self.pool, exchange.body, caller, priority=priority, agent=agent)
+        ticket = write_ticket(
+            self.pool.catalogue_for(None), exchange.body, caller, priority=priority, agent=agent
+        )
         ticket.unblocks, ticket.mission_id, ticket.execution_id = unblocks, mission_id, execution_id
         return await self.answer(ticket, exchange)
 
@@ -103,7 +105,7 @@ class Gateway:
         work = self._plan(ticket, exchange, outlet, ticket.width)
         timeout_s, began_s, done = self.settings.queue_timeout, time.monotonic(), False
         lease = self._scheduler.on_behalf_of(ticket.caller).lease(
-            ticket.model.name,
+            ticket.model.resource_id,
             inference_request_id=ticket.request_id,
             logical_agent_id=ticket.agent,
             dependency={"unblocks_count": ticket.unblocks} if ticket.unblocks else None,
@@ -142,7 +144,7 @@ class Gateway:
         outlet: Outlet | None,
         on_admitted: OnAdmitted | None,
     ) -> Work:
-        view, name = self._scheduler.on_behalf_of(ticket.caller), ticket.model.name
+        view, name = self._scheduler.on_behalf_of(ticket.caller), ticket.model.resource_id
         admitted = await view.verify_lease(name, lease_id)
         if admitted is None:
             raise stale_lease(name)
@@ -155,7 +157,7 @@ class Gateway:
             self._borrowed.add(lease_id)
             stack.callback(self._borrowed.discard, lease_id)
             demand = stack.enter_context(self.pool.demand(ticket.model, ticket.rank, exchange.keep_alive_s))
-            await BorrowedShift(work, demand, view, name, lease_id).run()
+            await BorrowedShift(work, demand, view, admitted, lease_id).run()
         await _end(work, outlet)
         return work
 
@@ -163,6 +165,12 @@ class Gateway:
         if exchange.path in (EMBEDDINGS, RERANK):
             _require(ticket.model, "reranking" if exchange.path == RERANK else "embeddings")
             return Vectors(exchange, width)
+        if exchange.body.get("suffix") and ticket.model.backend != "openai":  # The runner would ignore it.
+            raise InvalidInput(
+                f"model {ticket.model.name!r} does not support suffix: "
+                "write its fill-in-the-middle tokens into a raw prompt",
+                code="unsupported",
+            )
         work = generation(ticket, exchange, outlet.write if outlet else None, width)
         if report := self.on_first_token:
             arrived_s = time.monotonic()

@@ -8,26 +8,30 @@ from typing import Final
 
 from slotwise.admission.async_api import AsyncAdmission
 from slotwise.admission.holding import AsyncHeldLease
+from slotwise.admission.types import Admitted
 from slotwise.errors import Conflict, LeaseLost, RunnerError, SlotwiseError, StorageError
 from slotwise.gateway.work import REFUSED, Work
 from slotwise.runners.client import RunnerClient
-from slotwise.runners.demand import Demand
+from slotwise.runners.supply import WORKER_LOST, Interest
 
 BORROWED_CHECK_S: Final = 0.5
+WORKERS_LOST: Final = 3
+"""That a call outlives. Beyond that, it may be what brings them down."""
 
 # The gateway renews its own leases, so only a failing ledger lets one lapse. The reply then goes on.
 _LAPSES: Final = ("unconfirmed", "expired")
 
 
 class Shift:
-    """Interruption is cancellation of the running task, which closes the runner's connection as it unwinds."""
+    """Interruption is cancellation of the running task, which hangs up on the runner as it unwinds."""
 
-    def __init__(self, work: Work, demand: Demand) -> None:
+    def __init__(self, work: Work, demand: Interest) -> None:
         self._work = work
         self._demand = demand
         self._attempting: asyncio.Task[object] | None = None
         self._interrupted = False
         self._retried = False
+        self._workers_lost = 0
 
     def protect(self) -> None:
         pass
@@ -35,13 +39,13 @@ class Shift:
     def set_cost(self, tokens: int) -> None:
         pass
 
-    async def _attempt(self) -> bool:
+    async def _attempt(self, admitted: Admitted) -> bool:
         """True if the work is done; False if it was interrupted, or is worth another try."""
         task = self._attempting = asyncio.current_task()
         assert task is not None
         self._interrupted, cancellations = False, task.cancelling()
         try:
-            async with self._demand.runner() as client:
+            async with self._demand.runner(admitted) as client:
                 return await self._use(client)
         except asyncio.CancelledError:
             if not self._interrupted or task.uncancel() > cancellations:
@@ -54,6 +58,9 @@ class Shift:
         try:
             await self._work.attempt(client, self)
         except RunnerError as error:
+            if error.code == WORKER_LOST and not self._work.sent and self._workers_lost < WORKERS_LOST:
+                self._workers_lost += 1
+                return False
             if self._retried or self._work.sent or error.code == REFUSED:
                 raise
             self._retried = True
@@ -69,7 +76,7 @@ class Shift:
 class LeasedShift(Shift):
     """On a lease that the gateway took for this call."""
 
-    def __init__(self, work: Work, demand: Demand, lease: AsyncHeldLease, preemptible: bool) -> None:
+    def __init__(self, work: Work, demand: Interest, lease: AsyncHeldLease, preemptible: bool) -> None:
         super().__init__(work, demand)
         self._lease = lease
         self._preemptible = preemptible
@@ -88,7 +95,7 @@ class LeasedShift(Shift):
                 if self._should_yield():
                     with contextlib.suppress(StorageError):
                         await lease.requeue()
-                elif await self._attempt():
+                elif await self._attempt(lease.admitted):
                     return
         finally:
             lease.usage = self._work.usage()
@@ -130,15 +137,16 @@ class BorrowedShift(Shift):
     """On a lease that the caller holds, renews and releases. The work ends if the lease does."""
 
     def __init__(
-        self, work: Work, demand: Demand, view: AsyncAdmission, resource_id: str, lease_id: str
+        self, work: Work, demand: Interest, view: AsyncAdmission, admitted: Admitted, lease_id: str
     ) -> None:
         super().__init__(work, demand)
-        self._view, self._resource_id, self._lease_id = view, resource_id, lease_id
+        self._view, self._admitted, self._lease_id = view, admitted, lease_id
+        self._resource_id = admitted.resource_id
 
     async def run(self) -> None:
         watching = asyncio.create_task(self._watch())
         try:
-            while not await self._attempt():
+            while not await self._attempt(self._admitted):
                 if watching.done():
                     raise stale_lease(self._resource_id)
         finally:

@@ -12,9 +12,8 @@ from slotwise.admission.types import Priority as Standing
 from slotwise.core.caller import BATCH_BASE, Caller
 from slotwise.errors import Forbidden, InvalidInput
 from slotwise.gateway.events import Json
-from slotwise.runners.catalogue import INTERACTIVE_BOOST, Model
+from slotwise.runners.catalogue import INTERACTIVE_BOOST, Catalogue, Model
 from slotwise.runners.plan import BATCH, INTERACTIVE, PLAIN, VERIFICATION
-from slotwise.runners.pool import ModelPool
 
 Priority = str | int
 """A class by its name, or a base score."""
@@ -87,7 +86,7 @@ class Ticket:
 
 
 def write_ticket(
-    pool: ModelPool,
+    catalogue: Catalogue,
     body: Json,
     caller: Caller,
     *,
@@ -101,9 +100,9 @@ def write_ticket(
     name = body.get("model")
     if not isinstance(name, str) or not name:
         raise InvalidInput("model is required, and must be a string; GET /v1/models lists the models")
-    model, suffix, of_alias = _resolve(pool, name)
-    if not caller.covers(model.name):
-        raise Forbidden(f"the grant does not cover the model {model.name!r}")
+    model, suffix, of_alias = _resolve(catalogue, name)
+    if not caller.covers(model.resource_id):
+        raise Forbidden(f"the grant does not cover the model {model.resource_id!r}")
     body["model"] = model.name
     body.pop("id_slot", None)  # It would wait for that very slot, whichever one admission has freed.
     tier = body.get("service_tier")
@@ -120,8 +119,8 @@ def write_ticket(
     return Ticket(model=model, caller=caller, priority=chosen, agent=agent)
 
 
-def find_model(pool: ModelPool, name: str) -> Model:
-    return _resolve(pool, name)[0]
+def find_model(catalogue: Catalogue, name: str) -> Model:
+    return _resolve(catalogue, name)[0]
 
 
 def parse_priority(value: Priority) -> Priority:
@@ -139,10 +138,10 @@ def _as_priority(value: Priority) -> Priority | None:
     return text if text in _CLASSES else int(text) if _INTEGER.fullmatch(text) else None
 
 
-def _resolve(pool: ModelPool, name: str) -> tuple[Model, Priority | None, Priority | None]:
+def _resolve(catalogue: Catalogue, name: str) -> tuple[Model, Priority | None, Priority | None]:
     stem, _, ending = name.rpartition("@")
     suffix = _as_priority(ending) if stem else None
-    model, of_alias = pool.resolve(name if suffix is None else stem)
+    model, of_alias = catalogue.resolve(name if suffix is None else stem)
     return model, suffix, of_alias
 
 

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any, Final
 
 import msgspec
 
-from slotwise import telemetry
 from slotwise.core.caller import BATCH_BASE, EMBEDDED
 from slotwise.errors import InvalidInput, SlotwiseError, Unavailable
 from slotwise.jobs.arguments import Args, ChatCalls, ProcessArgs, RunArgs
+from slotwise.jobs.crews import volumes_of
 from slotwise.jobs.definition import Op
 from slotwise.jobs.expansion import launch_args
 from slotwise.jobs.health import HealthWatch
-from slotwise.jobs.messages import Exited, Faulted, Started
-from slotwise.jobs.providers.base import Address, Execution, Launch, Stream
+from slotwise.jobs.messages import Exited, Faulted, Ready, Started, Unhealthy
+from slotwise.jobs.providers.base import Address, Execution, Launch, Provider, Stream
+from slotwise.jobs.providers.workers import Errand, WorkerLost
 from slotwise.jobs.results import Matcher
+from slotwise.jobs.site import Reach
 from slotwise.limits import ERROR_MESSAGE_CHARS
 
 if TYPE_CHECKING:
@@ -46,9 +48,13 @@ class Attempt:
         self.halted = False
         self._exit_code: int | None = None
         self._error: str | None = None
+        self._worker_id: str | None = None
+        self._lost = False
         self.task = asyncio.create_task(self._run(after_version))
         # A task that is cancelled before its first step never runs its own `finally`.
-        self.task.add_done_callback(lambda _: driver.hear(Exited(op.id, self._exit_code, self._error)))
+        self.task.add_done_callback(
+            lambda _: driver.hear(Exited(op.id, self._exit_code, self._error, self._lost))
+        )
 
     def halt(self) -> None:
         if self._launching and not self.halted:
@@ -71,6 +77,7 @@ class Attempt:
                     self.halt()
                 await self._follow(args, execution)
         except SlotwiseError as error:
+            self._lost = isinstance(error, WorkerLost) and self._error is None
             self._error = self._error or error.message[:ERROR_MESSAGE_CHARS]
         except Exception as error:
             logger.exception("An op of %s failed unexpectedly", self._driver.job_id)
@@ -78,8 +85,7 @@ class Attempt:
 
     async def _launch(self, held: AsyncExitStack) -> tuple[Args, Execution]:
         driver, facilities, op = self._driver, self._facilities, self._op
-        provider = facilities.providers.of(op)
-        reach = await driver.site.reach(provider)
+        provider, reach = await self._find_provider(held)
         if op.execution.lease is not None:
             await self._take_lease(held, op.execution.lease)
         args = launch_args(driver.plan, op, partial(driver.values.lookup, this_machine=reach.host))
@@ -112,6 +118,40 @@ class Attempt:
             on_progress=self._log.info,
         )
         return args, await provider.start(launch)
+
+    async def _find_provider(self, held: AsyncExitStack) -> tuple[Provider, Reach]:
+        providers = self._facilities.providers
+        if self._op.execution.placement is None:
+            provider = providers.of(self._op)
+            return provider, await self._driver.site.reach(provider)
+        posting = await held.enter_async_context(providers.remote.assign(self._errand()))
+        self._worker_id = posting.worker_id
+        return posting, Reach(posting.host, base_url=None)
+
+    def _errand(self) -> Errand:
+        driver, plan = self._driver, self._driver.plan
+        crew = plan.crews[self._op.id]
+        ran = [
+            state for op_id in crew.op_ids if op_id != self._op.id and (state := driver.op(op_id)).worker_id
+        ]
+        wrote = [
+            state
+            for state in ran
+            if not state.live
+            and plan.ops[state.id].type == "container/run"
+            and volumes_of(plan.ops[state.id])
+        ]
+        return Errand(
+            job_id=driver.job_id,
+            op=self._op,
+            attempt=self._number,
+            owner=driver.record.owner,
+            crew=crew,
+            crew_types=frozenset(plan.ops[op_id].type for op_id in crew.op_ids),
+            home=next((state.worker_id for state in wrote + ran), None),
+            home_has_data=bool(wrote),
+            on_progress=self._log.info,
+        )
 
     async def _take_lease(self, held: AsyncExitStack, resource_id: str) -> None:
         driver, scheduler = self._driver, self._facilities.scheduler
@@ -153,12 +193,11 @@ class Attempt:
         )
         try:
             serves = runs is not None and bool(runs.expose)
+            policy = runs.restart if runs else None
             driver.hear(
-                Started(
-                    op_id, not serves, runs.restart if runs else None, execution.address, execution.handle
-                )
+                Started(op_id, not serves, policy, execution.address, execution.handle, self._worker_id)
             )
-            if runs and serves:
+            if runs and serves and not execution.report_health(self._hear_health):
                 health = HealthWatch(op_id, runs, execution.address or Address(), driver.hear, self._log.info)
                 self._watch(health.run(self._facilities.settings.health_interval))
             self._exit_code = await execution.wait()
@@ -173,6 +212,10 @@ class Attempt:
             self._matcher.finish()
         self._results.update(execution.results)
 
+    def _hear_health(self, error: str | None, max_restarts: int | None) -> None:
+        op_id = self._op.id
+        self._driver.hear(Ready(op_id) if error is None else Unhealthy(op_id, error, max_restarts))
+
     def _watch(self, watcher: Coroutine[Any, Any, None]) -> None:
         self._watchers.append(asyncio.create_task(watcher))
 
@@ -182,7 +225,7 @@ class Attempt:
             next_at = loop.time() + SAMPLE_INTERVAL_S
             try:
                 if sample := await execution.stats():
-                    self._log.sample(telemetry.Sample(*msgspec.structs.astuple(sample)))
+                    self._log.sample(sample)
             except (SlotwiseError, OSError) as error:
                 logger.debug("No stats for an op of %s: %s", self._driver.job_id, error)
             await asyncio.sleep(max(0, next_at - loop.time()))

@@ -117,7 +117,7 @@ class Lifecycle:
     def _started(self, report: Started, now_ms: int) -> None:
         state = self.state
         state.policy, state.address, state.handle = report.policy, report.address, report.handle
-        state.started_at_ms = now_ms
+        state.started_at_ms, state.worker_id = now_ms, report.worker_id
         if state.status != "starting":  # It is being halted already, but its handle must be stored.
             self.move(state.status)
             return
@@ -146,6 +146,10 @@ class Lifecycle:
             self._conclude(state.outcome or "stopped", now_ms)
         elif state.status == "restarting":
             self.move("waiting" if state.resume_at_ms is None else "restarting")
+        elif report.lost:
+            # What it depends on may have gone with the same worker, so its conditions are asked again.
+            state.error, state.cleared, state.deadline_ms, state.worker_id = report.error, False, None, None
+            self._pause(now_ms)
         elif report.error or state.status == "starting":
             state.error = report.error
             self._conclude("failed", now_ms)

@@ -47,6 +47,7 @@ class Started:
     policy: RestartPolicy | None = None
     address: Address | None = None
     handle: Handle | None = None
+    worker_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,8 @@ class Exited:
     op_id: str
     exit_code: int | None
     error: str | None = None
+    lost: bool = False
+    """It went with its worker."""
 
 
 @dataclass(frozen=True, slots=True)

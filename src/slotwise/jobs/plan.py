@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from msgspec.structs import replace
+
+from slotwise.jobs.crews import Crew, find_crews
 from slotwise.jobs.definition import Condition, Definition, Op
 from slotwise.jobs.literals import find_literals, needs_expansion, parse_reference
 
@@ -21,6 +24,10 @@ class Plan:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.ops = {op.id: op for op in definition.ops}
+        self.crews: dict[str, Crew] = {}
+        """For each op that runs on a worker, those that go with it. Each has the placement of them all."""
+        if any(op.execution.placement is not None for op in definition.ops):
+            self._form_crews()
         self.groups = _groups(self.ops)
         self.group_index = {op_id: index for index, group in enumerate(self.groups) for op_id in group.ops}
         self.needs = {op.id: self._needs_of(op) for op in self.ops.values()}
@@ -96,6 +103,20 @@ class Plan:
     def _global_literals(self) -> list[tuple[tuple[str | int, ...], str]]:
         defaults = {key: getattr(self.definition.defaults, key) for key in _INHERITED["container/run"]}
         return list(find_literals(defaults, ("global",)))
+
+    def _form_crews(self) -> None:
+        address_uses = [
+            (op.id, reference.op_id)
+            for op in self.ops.values()
+            if op.type != "inference/chat"
+            for _, literal in self.literals_of(op)
+            if literal.startswith("ops.") and (reference := parse_reference(literal, self.ops))
+            if reference.field != "results"
+        ]
+        self.crews = find_crews(self.ops, address_uses)
+        for op_id, crew in self.crews.items():
+            op = self.ops[op_id]
+            self.ops[op_id] = replace(op, execution=replace(op.execution, placement=crew.placement))
 
     def _needs_of(self, op: Op) -> dict[str, Condition]:
         needs: dict[str, Condition] = {}

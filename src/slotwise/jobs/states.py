@@ -64,6 +64,8 @@ class OpState(msgspec.Struct, kw_only=True, omit_defaults=True):
     results: dict[str, list[str]] = {}
     address: Address | None = None
     handle: Handle | None = None
+    worker_id: str | None = None
+    """Where its last attempt ran, if not on the server."""
 
     outcome: Outcome | None = None
     """How a `stopping` op will end."""

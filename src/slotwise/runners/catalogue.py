@@ -1,5 +1,6 @@
 """The models that a server offers, and the names that they answer to."""
 
+import builtins
 import fnmatch
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from msgspec.structs import asdict, replace
 from slotwise.documents import nearest
 from slotwise.errors import InvalidInput, NotFound
 from slotwise.limits import ID_BYTES
+from slotwise.runners.facts import Facts, facts_of
 from slotwise.runners.memory import Estimate, fit
 from slotwise.runners.models.weights import Weights
 from slotwise.runners.options import with_defaults
@@ -44,6 +46,12 @@ class Model:
     other_names: tuple[str, ...]
     launch_key: object
     """Equal between two readings of the configuration if the same runner serves both."""
+    facts: Facts | None = None
+    """Also for a model that only workers have, which has no `weights` here."""
+
+    @property
+    def resource_id(self) -> str:
+        return self.name
 
     @property
     def backend(self) -> str:
@@ -65,15 +73,15 @@ class Model:
 
     @property
     def size_bytes(self) -> int:
-        return self.weights.size_bytes if self.weights else 0
+        return self.facts.size_bytes if self.facts else 0
 
     @property
     def digest(self) -> str:
-        return self.weights.parts[0].digest if self.weights else ""
+        return self.facts.digest if self.facts else ""
 
     @property
     def modified_at_ms(self) -> int:
-        return self.weights.parts[0].modified_at_ms if self.weights else 0
+        return self.facts.modified_at_ms if self.facts else 0
 
     def resource(self) -> dict[str, Any]:
         """The arguments of `register_resource`."""
@@ -115,6 +123,7 @@ def make_model(entry: Entry, runners: RunnerSettings, machine: Placement) -> Mod
         estimate=estimate,
         other_names=entry.other_names,
         launch_key=launch_key,
+        facts=entry.weights and facts_of(entry.weights),
     )
 
 
@@ -134,6 +143,9 @@ class Catalogue:
             _loose(name): found for name, found in reversed(self._exact.items())
         }
         self._globs = sorted(filter(_is_glob, self._exact), key=len, reverse=True)
+
+    def list(self) -> builtins.list[Model]:
+        return list(self.models.values())
 
     def find(self, name: str) -> tuple[Model, str | None] | None:
         if found := self._exact.get(name) or self._loose.get(_loose(name)):

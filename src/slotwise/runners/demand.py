@@ -108,7 +108,7 @@ class Demand:
     def __exit__(self, *_: object) -> None:
         self._gate.remove(self)
 
-    def runner(self) -> "_Use":
+    def runner(self, admitted: object = None, /) -> "_Use":
         """`async with demand.runner() as client` waits for the model, and keeps it until the block ends."""
         return _Use(self, self._gate)
 

@@ -8,10 +8,10 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
@@ -33,10 +33,17 @@ from slotwise.runners.sources import gather_entries, is_from, require_repository
 from slotwise.runners.system import SystemInfo, read_system
 from slotwise.runners.upstreams import Upstreams
 
-if TYPE_CHECKING:
-    from slotwise.admission import AsyncScheduler
-
 log = logging.getLogger("slotwise.runners")
+
+
+class Resources(Protocol):
+    """What a pool needs of a scheduler. On a worker, that is its server's."""
+
+    async def register_resource(self, resource: str, /, **settings: Any) -> object: ...
+
+    async def delete_resource(self, resource_id: str, /) -> None: ...
+
+    async def preempt(self, resource_id: str, /) -> object: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,14 +59,14 @@ class Loaded:
 
 
 class ModelPool:
-    def __init__(
-        self, scheduler: AsyncScheduler, data_dir: Path, manager: RunnerManager | None = None
-    ) -> None:
+    def __init__(self, scheduler: Resources, data_dir: Path, manager: RunnerManager | None = None) -> None:
         self.manager = manager or RunnerManager()
         self.planner = Planner(
             preempt=lambda name: self._in_background(scheduler.preempt(name)),
             vacated=lambda name: self._in_background(self._unregister(name)),
         )
+        self.on_changed: Callable[[], None] = lambda: None
+        """Called when the catalogue has changed, or a resource has been set or deleted on its account."""
         self._scheduler = scheduler
         self._data_dir = data_dir
         self._catalogue = Catalogue()
@@ -85,6 +92,14 @@ class ModelPool:
         """
         async with self._configuring:
             await self._configure(runners, models, frozenset(reserved_names), progress)
+
+    @property
+    def catalogue(self) -> Catalogue:
+        return self._catalogue
+
+    def catalogue_for(self, grant: object, /) -> Catalogue:
+        """A pool's models serve every tenant."""
+        return self._catalogue
 
     def resolve(self, name: str) -> tuple[Model, str | None]:
         """The model, and the priority that the alias carries, written as in `X-Slotwise-Priority`."""
@@ -131,6 +146,12 @@ class ModelPool:
             self.planner.review()
             if residency.task is not None:
                 await asyncio.wait([residency.task])
+
+    async def warm(self, model: Model, rank: int, keep_alive: float | None, /) -> None:
+        await self.load(model.name, keep_alive, rank)
+
+    async def cool(self, model: Model, /) -> None:
+        await self.unload(model.name)
 
     async def pull(
         self, source: str, progress: OnProgress = ignore_progress, *, refresh: bool = False
@@ -197,6 +218,7 @@ class ModelPool:
         self.manager.settings, self._configured, self.planner.machine = runners, models, machine
         self._reserved_names = reserved_names
         self._switch_to(catalogue)
+        self.on_changed()
         for name in set(names) - {*catalogue.models, *self.planner.residencies, *self._upstreams.gates}:
             await self._delete_resource(name)
 
@@ -235,6 +257,7 @@ class ModelPool:
         except SlotwiseError as error:
             log.warning("The resource of the removed model %r stays for now: %s", name, error.message)
         else:
+            self.on_changed()
             await update_records(
                 self._data_dir, lambda r: replace(r, resources=tuple(n for n in r.resources if n != name))
             )

@@ -10,13 +10,14 @@ Restart policies, retries, timeouts and health checks are the engine's business.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from slotwise.jobs.arguments import Args
+from slotwise.telemetry.types import Sample as Sample
+from slotwise.telemetry.types import Stream as Stream
 
-Stream = Literal["stdout", "stderr"]
 Handle = dict[str, Any]
 """JSON by which a later server finds what this one started."""
 
@@ -53,19 +54,6 @@ class Address(msgspec.Struct, frozen=True, kw_only=True):
     """Whether those lead to a forwarder, which accepts connections even while the op does not."""
 
 
-class Sample(msgspec.Struct, frozen=True, kw_only=True):
-    """What an op's whole process tree uses. None is what cannot be measured; disk and network are totals."""
-
-    cpu_percent: float | None = None
-    """Since the sample before; 100 is one core."""
-    memory_usage_bytes: int | None = None
-    memory_limit_bytes: int | None = None
-    disk_read_bytes: int | None = None
-    disk_write_bytes: int | None = None
-    network_received_bytes: int | None = None
-    network_sent_bytes: int | None = None
-
-
 class Execution(ABC):
     """An attempt that has started."""
 
@@ -91,6 +79,13 @@ class Execution(ABC):
     async def stats(self) -> Sample | None:
         """Asked about once a second. None means that there is nothing to measure."""
         return None
+
+    def report_health(self, report: Callable[[str | None, int | None], None]) -> bool:
+        """False leaves the health checks to the driver. An execution that is out of its reach does them.
+
+        `report` then takes what is wrong (None once they pass), and how many restarts that allows.
+        """
+        return False
 
 
 class Provider(ABC):

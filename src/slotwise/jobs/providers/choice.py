@@ -2,25 +2,20 @@
 
 from functools import cached_property
 
-from slotwise.errors import Unavailable
-from slotwise.jobs.definition import Op
-from slotwise.jobs.providers.base import Execution, Launch, Provider
+from slotwise.jobs.definition import Op, OpType
+from slotwise.jobs.providers.base import Provider
 from slotwise.jobs.providers.chat import ChatProvider
 from slotwise.jobs.providers.process import ProcessProvider
+from slotwise.jobs.providers.workers import NoWorkers, Workers
 from slotwise.jobs.settings import JobSettings
 
 
-class NoWorkers(Provider):
-    async def start(self, launch: Launch) -> Execution:
-        raise Unavailable("no worker satisfies the op's `execution.placement`", code="no_eligible_worker")
-
-
 class Providers:
-    def __init__(self, settings: JobSettings, base_url: str | None) -> None:
+    def __init__(self, settings: JobSettings, base_url: str | None, remote: Workers | None = None) -> None:
         self._settings = settings
         self.process: Provider = ProcessProvider(settings)
         self.chat: Provider = ChatProvider(base_url)
-        self.remote: Provider = NoWorkers()
+        self.remote = remote or NoWorkers()
 
     @cached_property
     def container(self) -> Provider:
@@ -29,11 +24,12 @@ class Providers:
         return ContainerProvider(self._settings)
 
     def of(self, op: Op) -> Provider:
-        if op.execution.placement is not None:
-            return self.remote
-        if op.type == "process/run":
+        return self.local(op.type) if op.execution.placement is None else self.remote
+
+    def local(self, op_type: OpType) -> Provider:
+        if op_type == "process/run":
             return self.process
-        return self.chat if op.type == "inference/chat" else self.container
+        return self.chat if op_type == "inference/chat" else self.container
 
     async def close(self) -> None:
         for provider in vars(self).values():

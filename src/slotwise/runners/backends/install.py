@@ -70,7 +70,9 @@ async def _install(home: Path, progress: OnProgress) -> Path:
         [CHANNEL],
         [PACKAGE],
         gateway=rattler.Gateway(cache_dir=home / "index"),
-        virtual_packages=await asyncio.to_thread(rattler.VirtualPackage.detect),
+        virtual_packages=await asyncio.to_thread(
+            rattler.VirtualPackage.detect, rattler.VirtualPackageOverrides.from_env()
+        ),
     )
     llama = next(record for record in records if record.name.normalized == PACKAGE)
     prefix = home / f"build-{llama.version}-{llama.build}"

@@ -1,0 +1,71 @@
+"""The grant that a worker shows: the one that it was last given, else its token, else one for its secret."""
+
+import asyncio
+import hashlib
+import logging
+from pathlib import Path
+
+import msgspec
+
+from slotwise.auth.admin_token import write_private
+from slotwise.client.transport import AsyncTransport
+from slotwise.errors import StorageError
+from slotwise.mesh.messages import Join, WorkerGrant
+
+logger = logging.getLogger("slotwise.mesh")
+
+
+class _Kept(msgspec.Struct, frozen=True):
+    origin: str
+    """A digest of the server, the name and the token that this grant descends from."""
+    token: str
+
+
+class Credentials:
+    def __init__(
+        self, transport: AsyncTransport, path: Path, name: str, token: str | None, join_secret: str | None
+    ) -> None:
+        self._transport, self._path, self._name, self._join_secret = transport, path, name, join_secret
+        self._origin = hashlib.sha256(ascii([transport.url, name, token]).encode()).hexdigest()
+        self._untried = [each for each in dict.fromkeys([self._read(), token]) if each]
+        self._in_use = False
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._untried or self._join_secret)
+
+    async def present(self) -> None:
+        if self._in_use:
+            return
+        if self._untried:
+            self._use(self._untried.pop(0))
+        else:
+            assert self._join_secret is not None
+            body = msgspec.json.encode(Join(self._name, self._join_secret))
+            reply = await self._transport.request("POST", "/v1/workers/join", body)
+            await self.keep(msgspec.convert(reply, WorkerGrant).token)
+
+    def refused(self) -> bool:
+        """Whether there is something else to try."""
+        was_a_grant, self._in_use = self._in_use, False
+        return was_a_grant and self.has_any
+
+    async def keep(self, token: str) -> None:
+        self._use(token)
+        try:
+            await asyncio.to_thread(
+                write_private, self._path, msgspec.json.encode(_Kept(self._origin, token))
+            )
+        except (OSError, StorageError) as error:
+            logger.warning("Cannot keep the worker's new grant for its next start: %s", error)
+
+    def _use(self, token: str) -> None:
+        self._transport.token, self._in_use = token, True
+        self._transport.session.headers["Authorization"] = f"Bearer {token}"
+
+    def _read(self) -> str | None:
+        try:
+            kept = msgspec.json.decode(self._path.read_bytes(), type=_Kept)
+        except (OSError, msgspec.DecodeError):
+            return None
+        return kept.token if kept.origin == self._origin else None

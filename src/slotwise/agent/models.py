@@ -1,0 +1,92 @@
+"""A worker's models: offered to the server, and run for it in a pool of the worker's own."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from slotwise.errors import InvalidInput
+from slotwise.mesh.link.messages import LARGE_BYTES, Head, Offer, Post, Use
+from slotwise.mesh.link.stream import Stream
+from slotwise.mesh.records import OfferedModel
+from slotwise.runners.catalogue import Model
+from slotwise.runners.client import RunnerClient
+from slotwise.runners.pool import ModelPool
+from slotwise.runners.settings import QUEUE_FIELDS
+
+# A runner has other routes, which save slots or change its settings.
+PATHS = frozenset(
+    (
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v1/rerank",
+        "/apply-template",
+        "/tokenize",
+    )
+)
+
+
+class ServerResources:
+    """The scheduler as a worker's pool sees it. The server makes the resources, out of the offers."""
+
+    def __init__(self, preempt: Callable[[str], Awaitable[object]]) -> None:
+        self._preempt = preempt
+
+    async def register_resource(self, resource: str, /, **settings: Any) -> None:
+        pass
+
+    async def delete_resource(self, resource_id: str, /) -> None:
+        pass
+
+    async def preempt(self, resource_id: str, /) -> None:
+        await self._preempt(resource_id)
+
+
+def offered_models(pool: ModelPool) -> tuple[OfferedModel, ...]:
+    loaded = {each.model.name for each in pool.loaded()}
+    return tuple(
+        OfferedModel(
+            name=model.name,
+            slots=model.slots,
+            loaded=model.name in loaded or model.weights is None,
+            details=msgspec.to_builtins(_offer_of(model)),
+        )
+        for model in pool.list()
+    )
+
+
+def _offer_of(model: Model) -> Offer:
+    """Paths, variables and upstream addresses stay on the worker."""
+    settings = model.settings
+    return Offer(
+        backend=settings.backend or "llama-server",
+        facts=model.facts and msgspec.structs.replace(model.facts, chat_template=None, metadata={}),
+        num_ctx=model.num_ctx,
+        embeddings=bool(settings.embeddings),
+        reranking=bool(settings.reranking),
+        pinned=settings.pinned,
+        aliases={alias: priority or "" for alias, priority in settings.alias_priorities().items()},
+        other_names=model.other_names,
+        policy=settings.policy,
+        **{name: getattr(settings, name) for name in QUEUE_FIELDS},
+    )
+
+
+@asynccontextmanager
+async def runner_for(pool: ModelPool, use: Use) -> AsyncIterator[RunnerClient]:
+    with pool.demand(pool.resolve(use.model)[0], use.rank, use.keep_alive_s) as demand:
+        async with demand.runner() as client:
+            yield client
+
+
+async def relay_post(pool: ModelPool, post: Post, stream: Stream) -> None:
+    """A reader that stalls holds back only this runner connection, as it would on the server itself."""
+    if post.path not in PATHS:
+        raise InvalidInput(f"a worker does not pass on {post.path[:100]!r}")
+    body = await stream.receive(LARGE_BYTES) or b""
+    async with runner_for(pool, post.use) as client, client.post(post.path, body) as reply:
+        await stream.say(Head(reply.status, reply.content_type))
+        async for chunk in reply.chunks():
+            await stream.send(chunk)

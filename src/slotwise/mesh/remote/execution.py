@@ -1,0 +1,144 @@
+"""An attempt at an op that runs on a worker. It follows the worker from link to link until the claim ends."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+import msgspec
+
+from slotwise.errors import SlotwiseError, Unavailable
+from slotwise.jobs.providers.base import Execution, Launch, Sample
+from slotwise.jobs.providers.workers import WorkerLost
+from slotwise.mesh.link import messages
+from slotwise.mesh.link.messages import (
+    Ack,
+    Began,
+    Ended,
+    Gap,
+    Health,
+    Measure,
+    Output,
+    Progress,
+    Run,
+    Stop,
+    Update,
+)
+from slotwise.mesh.link.stream import LinkLost, Stream
+from slotwise.mesh.remote.passage import Passage
+
+
+class RemoteExecution(Execution):
+    def __init__(self, passage: Passage, run: Run, launch: Launch, *, reads_results: bool) -> None:
+        self._passage, self._run, self._launch, self._reads_results = passage, run, launch, reads_results
+        self.handle = {"worker_id": passage.berth.worker.worker_id}
+        self._received = 0
+        self._began = asyncio.Event()
+        self._end: Ended | None = None
+        self._failure: SlotwiseError | None = None
+        """Why the op is being stopped from here."""
+        self._grace_s: float | None = None
+        self._to_say = asyncio.Event()
+        self._health: Health | None = None
+        self._report: Callable[[str | None, int | None], None] | None = None
+        self._following = asyncio.create_task(passage.across_links(self._follow))
+        self._following.add_done_callback(lambda _: self._began.set())
+        passage.berth.lease.on_interrupt(
+            lambda: self._fail(WorkerLost("the op lost its lease on the worker"))
+        )
+
+    async def begun(self) -> None:
+        """Raises if the op ended, or was lost, before it could start."""
+        await self._began.wait()
+        if self._following.done() and (self._end is None or self._end.exit_code is None):
+            await self.wait()
+
+    async def wait(self) -> int:
+        await asyncio.wait([self._following])
+        if self._end is None:
+            self._following.result()
+        assert self._end is not None
+        if self._failure is not None:
+            raise self._failure
+        if self._end.exit_code is None:
+            raise Unavailable(self._end.error or "it was stopped before it started")
+        self.results = self._end.results
+        return self._end.exit_code
+
+    async def stop(self, grace_s: float) -> None:
+        self._order_stop(grace_s)
+        await asyncio.wait([self._following])
+        self._following.exception()
+
+    async def stats(self) -> Sample | None:
+        if (session := self._passage.session) is None:
+            return None
+        return await session.link.ask(Measure(self._run.attempt_id), messages.SAMPLE)
+
+    def report_health(self, report: Callable[[str | None, int | None], None]) -> bool:
+        self._report = report
+        if self._health is not None:
+            report(self._health.error, self._health.max_restarts)
+        return True
+
+    def _order_stop(self, grace_s: float) -> None:
+        if self._grace_s is None or grace_s < self._grace_s:
+            self._grace_s = grace_s
+            self._to_say.set()
+
+    def _fail(self, error: SlotwiseError) -> None:
+        if self._end is None:
+            self._failure = self._failure or error
+            self._order_stop(0)
+
+    async def _follow(self, stream: Stream) -> None:
+        await stream.say(msgspec.structs.replace(self._run, received=self._received))
+        self._to_say.set()
+        speaking = asyncio.create_task(self._speak(stream))
+        try:
+            while self._end is None:
+                updates = await stream.hear(messages.UPDATES, messages.LARGE_BYTES)
+                self._passage.check_claim()
+                if (updates.fencing_token, updates.first) != (self._run.fencing_token, self._received):
+                    raise Unavailable("the worker's updates on the op are out of order")
+                for update in updates.items:
+                    self._received += 1
+                    self._apply(update)
+                self._to_say.set()
+            # The worker hangs up at the last acknowledgement. If that is lost, its next Hello settles it.
+            with contextlib.suppress(LinkLost):
+                await stream.receive()
+        finally:
+            speaking.cancel()
+
+    async def _speak(self, stream: Stream) -> None:
+        said_grace_s = None
+        with contextlib.suppress(SlotwiseError):
+            while await self._to_say.wait():
+                self._to_say.clear()
+                if self._grace_s is not None and self._grace_s != said_grace_s:
+                    await stream.say(Stop(said_grace_s := self._grace_s))
+                await stream.say(Ack(self._received))
+
+    def _apply(self, update: Update) -> None:
+        match update:
+            case Output(stream, data):
+                self._launch.on_output(stream, data)
+            case Progress(text):
+                self._launch.on_progress(text)
+            case Gap():
+                self._launch.on_progress(
+                    "output is missing here: the op wrote it faster than its worker could send it"
+                )
+                if self._reads_results:
+                    self._fail(
+                        Unavailable("some of the op's output was lost, so its results cannot be trusted")
+                    )
+            case Began(address):
+                self.address = address
+                self._began.set()
+            case Health(error, max_restarts):
+                self._health = update
+                if self._report is not None:
+                    self._report(error, max_restarts)
+            case Ended():
+                self._end = update

@@ -1,0 +1,115 @@
+"""Puts the server's side together, and answers what a worker asks on its link."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Self
+
+from slotwise.admission import AsyncScheduler
+from slotwise.errors import Conflict
+from slotwise.jobs.providers.process import LOOPBACK
+from slotwise.mesh.link import messages
+from slotwise.mesh.link.connection import Link, Socket, splice
+from slotwise.mesh.link.messages import Done, Hello, Preempt, Tunnel, Welcome
+from slotwise.mesh.link.stream import Stream
+from slotwise.mesh.records import Worker
+from slotwise.mesh.registry import Registry
+from slotwise.mesh.remote.berths import Berths
+from slotwise.mesh.remote.models import MeshModels
+from slotwise.mesh.remote.ops import RemoteOps
+from slotwise.mesh.remote.sessions import Session, Sessions, takes_work
+from slotwise.runners.pool import ModelPool
+
+
+class Fleet:
+    def __init__(
+        self,
+        registry: Registry,
+        scheduler: AsyncScheduler,
+        pool: ModelPool,
+        *,
+        stopping: asyncio.Event,
+        listen: Callable[[str], AbstractAsyncContextManager[int]],
+        job_is_running: Callable[[str], bool],
+    ) -> None:
+        """`listen` gives a port of this server on which every call needs a grant."""
+        self._registry, self._scheduler, self._pool = registry, scheduler, pool
+        self._listen, self._job_is_running = listen, job_is_running
+        self._sessions = Sessions(registry, self._worker_changed)
+        self._berths = Berths(scheduler, registry, self._sessions)
+        self.models = MeshModels(pool, scheduler, registry, self._sessions)
+        self.ops = RemoteOps(self._berths, registry, self._sessions, stopping)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stack = contextlib.AsyncExitStack()
+        self._tunnel_port: int | None = None
+        self._listening = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        self._pool.on_changed = self.models.pool_changed
+        self._stack.callback(self._registry.subscribe(self._sessions.follow))
+        for worker in self._registry.list():
+            self.models.worker_changed(worker)
+        await self.models.publish()
+        self._tasks.add(asyncio.create_task(self.models.keep_published()))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._sessions.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._stack.aclose()
+
+    async def serve(self, worker: Worker, socket: Socket) -> None:
+        """Returns when the link has ended."""
+        link: Link = Link(
+            socket,
+            lambda stream: self._answer(worker, link, stream),
+            is_server=True,
+            silence_s=self._registry.settings.heartbeat_timeout,
+        )
+        await link.run()
+
+    async def _answer(self, worker: Worker, link: Link, stream: Stream) -> None:
+        request = await stream.hear(messages.TO_SERVER)
+        session = self._sessions.get(worker.worker_id)
+        is_greeted = session is not None and session.link is link
+        match request:
+            case Hello() if not is_greeted:
+                await self._greet(worker, link, request, stream)
+            case Preempt(model) if is_greeted:
+                if resource_id := self.models.resource_on(worker, model):
+                    await self._scheduler.preempt(resource_id)
+                await stream.say(Done())
+            case Tunnel() if is_greeted:
+                await splice(stream, *await asyncio.open_connection(LOOPBACK, await self._port()))
+            case _:
+                raise Conflict("a link starts with one Hello")
+
+    async def _greet(self, worker: Worker, link: Link, hello: Hello, stream: Stream) -> None:
+        if worker.lifecycle == "OFFLINE":
+            raise Conflict(
+                "the worker is OFFLINE; it must recover, and then reconcile", code="worker_offline"
+            )
+        self._sessions.admit(worker, link, hello.tenure)
+        stale = [each for each in hello.attempts if not self.ops.is_current(worker.worker_id, each)]
+        running = set(filter(self._job_is_running, hello.jobs))
+        await stream.say(Welcome(stale, [job_id for job_id in hello.jobs if job_id not in running]))
+        clear = await stream.hear(messages.CLEAR)
+        self._sessions.open(Session(worker, link, running, clear.facts))
+        await stream.say(Done())
+
+    async def _port(self) -> int:
+        async with self._listening:
+            if self._tunnel_port is None:
+                self._tunnel_port = await self._stack.enter_async_context(self._listen(LOOPBACK))
+            return self._tunnel_port
+
+    def _worker_changed(self, worker: Worker) -> None:
+        self.models.worker_changed(worker)
+        if not takes_work(worker):
+            self._registry.wake()  # Ops that were waiting for this very worker may now go elsewhere.
+        if self._registry.get(worker.worker_id) is None:
+            self._tasks.add(task := asyncio.create_task(self._berths.forget(worker)))
+            task.add_done_callback(self._tasks.discard)

@@ -1,0 +1,206 @@
+"""The server's models together with its workers': what the gateway is given in place of the bare pool."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from typing import Any, Final
+
+import msgspec
+
+from slotwise import limits
+from slotwise.admission import AsyncScheduler
+from slotwise.admission.types import Resource
+from slotwise.auth import Grant
+from slotwise.errors import Conflict, SlotwiseError
+from slotwise.mesh.link import messages
+from slotwise.mesh.link.stream import LinkLost
+from slotwise.mesh.records import Worker
+from slotwise.mesh.registry import Registry
+from slotwise.mesh.remote import offers
+from slotwise.mesh.remote.client import LinkClient
+from slotwise.mesh.remote.dispatch import Dispatch
+from slotwise.mesh.remote.offers import Key, Scope, Source, WorkerModel
+from slotwise.mesh.remote.places import Places
+from slotwise.mesh.remote.sessions import Sessions
+from slotwise.runners.catalogue import Catalogue, Model
+from slotwise.runners.pool import ModelPool
+
+RETRY_S: Final = 2.0
+
+logger = logging.getLogger("slotwise.mesh")
+
+
+class MeshModels:
+    """Places are the truth about room. Resources and catalogues follow them, a commit behind."""
+
+    def __init__(
+        self, pool: ModelPool, scheduler: AsyncScheduler, registry: Registry, sessions: Sessions
+    ) -> None:
+        self._pool, self._scheduler, self._registry, self._sessions = pool, scheduler, registry, sessions
+        self._places: dict[Key, Places] = {}
+        self._sources: dict[str, list[Source]] = {}
+        self._fingerprints: dict[str, object] = {}
+        self._published: dict[str, dict[str, Any]] = {}
+        self._models: dict[Scope, list[WorkerModel]] = {}
+        self._idle: set[WorkerModel] = set()
+        """Those that no worker serves at the moment."""
+        self._catalogues: dict[Scope, Catalogue] = {}
+        self._outdated = asyncio.Event()
+        self._last_trouble: str | None = None
+
+    def catalogue_for(self, grant: Grant | None, /) -> Catalogue:
+        if not self._models:
+            return self._pool.catalogue
+        scope = None if grant is None else (grant.tenant_id, grant.application_id)
+        scope = scope if scope in self._models else None
+        if scope not in self._catalogues:
+            own = self._models[scope] if scope else []
+            # While a tenant's workers are away, a model that the server also has is served by the server.
+            self._catalogues[scope] = offers.catalogue_of(
+                [
+                    *(m for m in own if m not in self._idle),
+                    *self._pool.list(),
+                    *self._models.get(None, ()),
+                    *own,
+                ]
+            )
+        return self._catalogues[scope]
+
+    def demand(self, model: Model, rank: int, keep_alive: float | None = None, /) -> Dispatch:
+        return Dispatch(self._pool, self._places_of(model), rank, keep_alive)
+
+    async def warm(self, model: Model, rank: int, keep_alive: float | None, /) -> None:
+        with self.demand(model, rank, keep_alive) as demand:
+            async with demand.runner() as client:
+                if isinstance(client, LinkClient):
+                    await client.load()
+
+    async def cool(self, model: Model, /) -> None:
+        places = self._places_of(model)
+        if places.local_slots:
+            await self._pool.unload(model.name)
+        for session in places.linked():
+            with contextlib.suppress(LinkLost):
+                await session.link.ask(messages.Unload(model.name), messages.DONE)
+
+    def resource_on(self, worker: Worker, name: str) -> str | None:
+        """The resource under whose leases the worker runs that model."""
+        scope = offers.scope_of(worker)
+        if worker.offer(name) is None:
+            return None
+        return next(
+            (m.resource_id for m in self._models.get(scope, ()) if m.name == name), None if scope else name
+        )
+
+    def pool_changed(self) -> None:
+        local = self._pool.catalogue.models
+        for (scope, name), places in self._places.items():
+            places.local_slots = local[name].slots if scope is None and name in local else 0
+        # The pool has just set its resources as if there were no workers.
+        self._published = {name: {} for name in self._published}
+        self._catalogues.clear()
+        self._outdated.set()
+
+    def worker_changed(self, worker: Worker) -> None:
+        worker_id, session = worker.worker_id, self._sessions.get(worker.worker_id)
+        offered = (worker.models or ()) if self._registry.get(worker_id) else ()
+        in_service = self._sessions.in_service(worker)
+        fingerprint = in_service, [(each.name, each.slots, each.details) for each in offered if each.details]
+        if not fingerprint[1] and worker_id not in self._fingerprints:
+            return
+        if self._fingerprints.get(worker_id) != fingerprint:
+            facts = (
+                session.facts
+                if session
+                else {s.model.name: s.model.facts for s in self._sources.get(worker_id, ())}
+            )
+            models = (offers.read_offer(worker, each, facts.get(each.name)) for each in offered)
+            self._sources[worker_id] = [Source(worker, model, in_service) for model in models if model]
+            self._fingerprints[worker_id] = fingerprint
+            if not offered:
+                del self._sources[worker_id], self._fingerprints[worker_id]
+            self._outdated.set()
+        for source in self._sources.get(worker_id, ()):
+            self._places_of(source.model).serve()
+
+    async def keep_published(self) -> None:
+        while True:
+            complete = await self.publish()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None if complete else RETRY_S):
+                    await self._outdated.wait()
+
+    async def publish(self) -> bool:
+        """False if something is left to do later."""
+        self._outdated.clear()
+        found = offers.by_model(source for sources in self._sources.values() for source in sources)
+        for sources in found.values():
+            self._places_of(sources[0].model).set_workers([(s.worker, s.model.slots) for s in sources])
+        for key in self._places.keys() - found.keys():
+            self._places[key].set_workers([])
+        try:
+            complete = await self._set_resources(found)
+        except SlotwiseError as error:
+            if error.message != self._last_trouble:
+                logger.warning("The scheduler did not take the workers' slots: %s", error)
+            self._last_trouble = error.message
+            return False
+        self._last_trouble = None
+        return complete
+
+    async def _set_resources(self, found: dict[Key, list[Source]]) -> bool:
+        registered = {resource.resource_id: resource for resource in await self._scheduler.list_resources()}
+        local = self._pool.catalogue.models
+        wanted = {name: model.resource() for name, model in local.items()}
+        models: dict[Scope, list[WorkerModel]] = defaultdict(list)
+        idle = set()
+        for (scope, name), sources in found.items():
+            slots = sum(source.model.slots for source in sources if source.in_service)
+            if scope is None and name in local:
+                wanted[name]["capacity"] = min(local[name].slots + slots, limits.CAPACITY)
+                self._published.setdefault(name, {})
+                continue
+            if scope is None and name in self._published:
+                registered.pop(
+                    name, None
+                )  # It is ours even if it was made for a model that the server had too.
+            model = offers.with_resource_id(sources[0].model, registered, wanted)
+            wanted[model.resource_id] = model.resource() | {"capacity": min(slots, limits.CAPACITY)}
+            self._published.setdefault(model.resource_id, {})
+            models[scope].append(model)
+            if not slots:
+                idle.add(model)
+        changed = {
+            name: wanted[name] for name, was in self._published.items() if wanted.get(name, was) != was
+        }
+        published = self._published  # If the pool changes meanwhile, this is no longer the one in use.
+        await asyncio.gather(
+            *(self._scheduler.register_resource(name, **new) for name, new in changed.items())
+        )
+        published.update(changed)
+        self._models, self._idle, self._catalogues = dict(models), idle, {}
+        left = [
+            each for name, each in registered.items() if name not in wanted and offers.is_for_workers(each)
+        ]
+        return all([await self._withdraw(resource) for resource in left])
+
+    async def _withdraw(self, resource: Resource) -> bool:
+        """One that is still in use stays, without slots."""
+        self._published.pop(resource.resource_id, None)
+        try:
+            await self._scheduler.delete_resource(resource.resource_id)
+        except Conflict:
+            if resource.capacity:
+                await self._scheduler.register_resource(msgspec.structs.replace(resource, capacity=0))
+            return False
+        return True
+
+    def _places_of(self, model: Model) -> Places:
+        key = model.scope if isinstance(model, WorkerModel) else None, model.name
+        if (places := self._places.get(key)) is None:
+            local = self._pool.catalogue.models.get(model.name) if key[0] is None else None
+            places = self._places[key] = Places(
+                model.name, self._registry, self._sessions, local.slots if local else 0
+            )
+        return places

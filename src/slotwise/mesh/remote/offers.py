@@ -1,0 +1,137 @@
+"""From what workers offer to the models that callers see, and the resources behind them. Pure functions."""
+
+import dataclasses
+import hashlib
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+import msgspec
+
+from slotwise import limits
+from slotwise.admission.types import Resource
+from slotwise.auth.grant import ROOT_TENANT
+from slotwise.mesh.link.messages import Offer
+from slotwise.mesh.records import OfferedModel, Worker
+from slotwise.runners.catalogue import Catalogue, Model
+from slotwise.runners.facts import Facts
+from slotwise.runners.settings import QUEUE_FIELDS, ModelSettings
+
+Scope = tuple[str, str] | None
+"""The tenant and application that a worker serves. None is everyone."""
+Key = tuple[Scope, str]
+
+_MARK: Final = "workers"
+"""In the `location` of a resource that stands for nothing but workers' slots."""
+_KEPT_ON_THE_WORKER: Final[dict[bool, dict[str, Any]]] = {
+    True: {"base_url": "http://worker.invalid"},
+    False: {"source": "worker"},
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class WorkerModel(Model):
+    """A model that only workers have."""
+
+    scope: Scope
+    own_resource_id: str = ""
+
+    @property
+    def resource_id(self) -> str:
+        return self.own_resource_id
+
+    def resource(self) -> dict[str, Any]:
+        where = {"location": _location(self.scope), "tenant_id": self.scope and self.scope[0]}
+        return Model.resource(self) | where
+
+
+class Source(NamedTuple):
+    worker: Worker
+    model: WorkerModel
+    in_service: bool
+
+
+def scope_of(worker: Worker) -> Scope:
+    return None if worker.tenant_id == ROOT_TENANT else (worker.tenant_id, worker.application_id)
+
+
+def read_offer(worker: Worker, offered: OfferedModel, facts: Facts | None) -> WorkerModel | None:
+    """None for one that no agent made, and that therefore no link will serve."""
+    try:
+        offer = msgspec.convert(offered.details, Offer)
+        settings = ModelSettings(
+            parallel=offered.slots,
+            backend=offer.backend,
+            num_ctx=offer.num_ctx,
+            embeddings=offer.embeddings,
+            reranking=offer.reranking,
+            pinned=offer.pinned,
+            aliases=dict(offer.aliases),
+            policy=offer.policy,
+            **{name: getattr(offer, name) for name in QUEUE_FIELDS},
+            **_KEPT_ON_THE_WORKER[offer.backend == "openai"],
+        )
+    except ValueError:
+        return None
+    return WorkerModel(
+        name=offered.name,
+        settings=settings,
+        weights=None,
+        estimate=None,
+        other_names=offer.other_names,
+        launch_key=None,
+        facts=facts or offer.facts,
+        scope=scope_of(worker),
+    )
+
+
+def by_model(sources: Iterable[Source]) -> dict[Key, list[Source]]:
+    """The server's own come first. Within a model, the first source describes it: the widest in service."""
+    found: dict[Key, list[Source]] = defaultdict(list)
+    for source in sorted(sources, key=lambda s: (not s.in_service, -s.model.slots, s.worker.worker_id)):
+        found[source.model.scope, source.model.name].append(source)
+    return dict(sorted(found.items(), key=lambda item: item[0][0] or ()))
+
+
+def is_for_workers(resource: Resource) -> bool:
+    return isinstance(resource.location, dict) and _MARK in resource.location
+
+
+def with_resource_id(
+    model: WorkerModel, registered: Mapping[str, Resource], taken: Container[str]
+) -> WorkerModel:
+    """A model keeps the resource that it has, except that a tenant's makes way for one of the server's."""
+    long = f"{model.name}#{'/'.join(model.scope or (_MARK,))}"
+    if len(long.encode()) > limits.ID_BYTES or long in taken:
+        long = (
+            f"{model.name[:32]}#{hashlib.sha256(ascii((model.scope, model.name)).encode()).hexdigest()[:32]}"
+        )
+    holder = registered.get(model.name)
+    free = model.name not in taken and (
+        holder is None
+        or holder.location == _location(model.scope)
+        or (model.scope is None and is_for_workers(holder))
+    )
+    return dataclasses.replace(model, own_resource_id=model.name if free and long not in registered else long)
+
+
+def catalogue_of(models: Iterable[Model]) -> Catalogue:
+    """Of two that want one name or alias, the earlier has it."""
+    kept: dict[str, Model] = {}
+    for model in models:
+        kept.setdefault(model.name, model)
+    named = set(kept)
+    for name, model in kept.items():
+        wanted = model.settings.alias_priorities()
+        free = {alias: priority or "" for alias, priority in wanted.items() if alias not in named}
+        named.update(free)
+        if len(free) < len(wanted):
+            kept[name] = dataclasses.replace(
+                model, settings=msgspec.structs.replace(model.settings, aliases=free)
+            )
+    return Catalogue(kept.values())
+
+
+def _location(scope: Scope) -> dict[str, Any]:
+    return {_MARK: list(scope or ())}

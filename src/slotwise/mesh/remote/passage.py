@@ -1,0 +1,63 @@
+"""The way to a claimed worker, which outlasts any one link to it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from slotwise.errors import Unavailable
+from slotwise.jobs.providers.workers import WorkerLost
+from slotwise.mesh.link.stream import LinkLost, Stream
+from slotwise.mesh.remote.berths import Berth
+from slotwise.mesh.remote.sessions import Session, Sessions
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    berth: Berth
+    sessions: Sessions
+    stopping: asyncio.Event
+    """The server's. Once it is set no worker can link again."""
+
+    @property
+    def session(self) -> Session | None:
+        return self.sessions.get(self.berth.worker.worker_id)
+
+    def check_claim(self) -> None:
+        if reason := self.berth.claim.fenced:
+            raise WorkerLost(f"its worker {self.berth.worker.name!r} was lost ({reason}), so it runs again")
+
+    async def across_links(self, talk: Callable[[Stream], Awaitable[T]]) -> T:
+        """Runs `talk` on a stream, and again on each new link, until it returns or the claim is fenced."""
+        talking = asyncio.create_task(self._talk(talk))
+        await _until_one(talking, asyncio.create_task(self.berth.fenced.wait()))
+        if talking.cancelled():
+            self.check_claim()
+        return talking.result()
+
+    async def _talk(self, talk: Callable[[Stream], Awaitable[T]]) -> T:
+        while True:
+            if (session := self.session) is None:
+                if self.stopping.is_set():
+                    raise WorkerLost("the server is stopping")
+                await _until_one(self.sessions.changed(), asyncio.create_task(self.stopping.wait()))
+                continue
+            try:
+                with session.link.open() as stream:
+                    return await talk(stream)
+            except LinkLost as error:
+                # If only the stream failed, the op may still be running. A new link clears that up.
+                session.link.close(error.message)
+            except Unavailable as error:
+                raise WorkerLost(error.message) if error.code == WorkerLost.code else error from None
+
+
+async def _until_one(*tasks: asyncio.Future[Any]) -> None:
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

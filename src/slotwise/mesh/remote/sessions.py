@@ -1,0 +1,122 @@
+"""The workers that are linked to this server."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Final
+
+from slotwise.errors import Conflict
+from slotwise.mesh.link.connection import Link
+from slotwise.mesh.records import Worker
+from slotwise.mesh.registry import Registry
+from slotwise.runners.client import Features
+from slotwise.runners.facts import Facts
+
+UNLINKED_TIMEOUTS: Final = 2.5
+"""A worker sends heartbeats only while it takes itself for linked, which it may for 1.25 timeouts after the
+link has ended here. One timeout later it has stopped its work."""
+
+logger = logging.getLogger("slotwise.mesh")
+
+
+@dataclass(eq=False)
+class Session:
+    worker: Worker
+    link: Link
+    job_ids: set[str]
+    """The jobs that have something on the worker."""
+    facts: dict[str, Facts] = field(default_factory=dict)
+    features: dict[str, Features] = field(default_factory=dict)
+    """Of the models that have been loaded during this session."""
+
+
+class Sessions:
+    def __init__(self, registry: Registry, on_change: Callable[[Worker], None]) -> None:
+        self._registry, self._on_change = registry, on_change
+        self._links: dict[str, Link] = {}
+        """Also those whose greeting is not over."""
+        self._ready: dict[str, Session] = {}
+        self._tenures: dict[str, str] = {}
+        self._fences: dict[str, asyncio.TimerHandle] = {}
+        self._listeners: set[asyncio.Future[None]] = set()
+
+    def get(self, worker_id: str) -> Session | None:
+        return self._ready.get(worker_id)
+
+    def all(self) -> list[Session]:
+        return list(self._ready.values())
+
+    def in_service(self, worker: Worker) -> bool:
+        """Whether the worker's slots count as capacity."""
+        return worker.worker_id in self._ready and takes_work(worker)
+
+    def changed(self) -> asyncio.Future[None]:
+        """Done at the next change to a session or a worker."""
+        self._listeners.add(change := asyncio.get_running_loop().create_future())
+        change.add_done_callback(self._listeners.discard)
+        return change
+
+    def admit(self, worker: Worker, link: Link, tenure: str) -> None:
+        worker_id = worker.worker_id
+        resumes = self._tenures.get(worker_id) == tenure
+        if (earlier := self._links.get(worker_id)) is not None:
+            if not resumes:  # If that one is dead, its link will soon fall silent.
+                raise Conflict(
+                    f"a worker named {worker.name!r} is already linked; give any other its own --name",
+                    code="already_linked",
+                )
+            earlier.close("the worker connected again")
+        self._links[worker_id], self._tenures[worker_id] = link, tenure
+        link.on_closed = lambda: self._ended(worker, link)
+        if not resumes:
+            self._registry.fence(worker_id)
+
+    def open(self, session: Session) -> None:
+        if session.link.reason is None:
+            self._ready[session.worker.worker_id] = session
+            self._cancel_fence(session.worker.worker_id)
+            logger.info("The worker %r is linked.", session.worker.name)
+            self._announce(session.worker)
+            self._registry.wake()
+
+    def follow(self, worker: Worker) -> None:
+        """Hears of each change in the registry."""
+        if worker.lifecycle == "OFFLINE":
+            if link := self._links.get(worker.worker_id):
+                link.close("the worker is OFFLINE")
+            self._cancel_fence(worker.worker_id)
+            self._tenures.pop(worker.worker_id, None)
+        self._announce(worker)
+
+    def close(self) -> None:
+        for link in list(self._links.values()):
+            link.close("the server is stopping")
+        for worker_id in list(self._fences):
+            self._cancel_fence(worker_id)
+
+    def _ended(self, worker: Worker, link: Link) -> None:
+        del self._links[worker.worker_id]
+        if self._ready.pop(worker.worker_id, None):
+            logger.info("The link to the worker %r ended: %s.", worker.name, link.reason)
+            # Silence usually comes first. It does not if the worker can register and cannot link.
+            self._fences[worker.worker_id] = asyncio.get_running_loop().call_later(
+                UNLINKED_TIMEOUTS * self._registry.settings.heartbeat_timeout,
+                self._registry.fence,
+                worker.worker_id,
+            )
+            self._announce(worker)
+
+    def _cancel_fence(self, worker_id: str) -> None:
+        if timer := self._fences.pop(worker_id, None):
+            timer.cancel()
+
+    def _announce(self, worker: Worker) -> None:
+        for change in self._listeners:
+            if not change.done():
+                change.set_result(None)
+        self._on_change(worker)
+
+
+def takes_work(worker: Worker) -> bool:
+    return worker.lifecycle in ("READY", "BUSY") and worker.health == "HEALTHY"

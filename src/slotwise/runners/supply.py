@@ -1,0 +1,31 @@
+"""What the gateway needs of whatever has models: a pool alone, or a pool together with workers."""
+
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Protocol
+
+from slotwise.admission.types import Admitted
+from slotwise.auth import Grant
+from slotwise.runners.catalogue import Catalogue, Model
+from slotwise.runners.client import RunnerClient
+
+WORKER_LOST = "worker_lost"
+"""The code of a RunnerError that says nothing against the request: another place may well answer it."""
+
+
+class Interest(Protocol):
+    def runner(self, admitted: Admitted | None = None, /) -> AbstractAsyncContextManager[RunnerClient]:
+        """A runner with room for the slots of the lease. A call without a lease takes no slot."""
+
+
+class Supply(Protocol):
+    def catalogue_for(self, grant: Grant | None, /) -> Catalogue: ...
+
+    def demand(
+        self, model: Model, rank: int, keep_alive: float | None = None, /
+    ) -> AbstractContextManager[Interest]: ...
+
+    async def warm(self, model: Model, rank: int, keep_alive: float | None, /) -> None:
+        """Returns when the model is loaded somewhere."""
+
+    async def cool(self, model: Model, /) -> None:
+        """Returns when it is loaded nowhere."""

@@ -1,0 +1,84 @@
+"""`slotwise worker join`: grants, secrets, TLS and probes."""
+
+import json
+import subprocess
+import time
+import urllib.request
+
+import pytest
+
+from tests.support.fake_runner import text
+from tests.support.jobs import free_port
+from tests.support.server import eventually, run_cli
+from tests.support.workers import Worker, capacity, mesh_server, worker_token
+from tests.workers.calls import HELD, Streamed, chat, said
+
+
+def test_a_worker_joins_by_the_secret_keeps_its_grant_and_answers_probes(mesh):
+    port, secret = free_port(), {"SLOTWISE_JOIN_SECRET": "open sesame"}
+    with Worker(mesh.server, "secretive", args=["--health-port", str(port)], env=secret) as worker:
+        worker_id = worker.joined().id
+        eventually(lambda: worker.check() == 0)
+        assert json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/ready")) == {"status": "ok"}
+        assert (worker.folder / "data/worker/grant.json").stat().st_mode & 0o077 == 0
+        worker.process.terminate()
+        assert (worker.process.wait(30), worker.check()) == (0, 1)
+        worker.env = {}
+        assert worker.start().joined().id == worker_id
+        assert worker.record["lifecycle"] == "READY"
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "complaint"),
+    [
+        ([], 2, "needs --token"),
+        (["--join-secret", "wrong"], 1, "join secret is wrong"),
+        (["--label", "bare"], 2, "is not KEY=VALUE"),
+    ],
+)
+def test_a_worker_that_cannot_join_says_why_and_exits(mesh, tmp_path, flags, code, complaint):
+    done = run_cli("worker", "join", mesh.server.url, "--data-dir", tmp_path, *flags)
+    assert (done.returncode, complaint in done.stderr) == (code, True), done.stderr
+
+
+def test_a_link_is_refused_to_another_subject_and_to_another_protocol(mesh):
+    path, stranger = f"/v1/workers/{mesh.a.id}/link?protocol=", worker_token(mesh.server, "stranger")
+    assert mesh.server.request("GET", f"{path}1", token=stranger).json["error"]["code"] == "not_this_worker"
+    assert mesh.server.request("GET", f"{path}2").json["error"]["code"] == "unsupported_protocol"
+
+
+@pytest.mark.slow
+def test_a_stream_outlasts_the_first_grant_and_a_revoked_worker_stops(mesh):
+    server = mesh.server
+    grant = server.grant(
+        "worker:register", "worker:heartbeat", subject={"kind": "worker", "id": "brief"}, ttl_seconds=8
+    )
+    expired_at_s = time.monotonic() + 9
+    with Worker(server, "brief", {"kept": ""}, args=["--token", grant["token"]]) as worker:
+        eventually(lambda: chat(server, "kept").status == 200)
+        stream = Streamed(server, "kept", fake=HELD).read(2)
+        eventually(lambda: time.monotonic() > expired_at_s)
+        worker.fake.release()
+        assert stream.read().text == text(8)
+        worker.kill()
+        worker.start().joined()
+        server.request("POST", f"/v1/grants/{grant['grant_id']}/revoke", {})
+        assert worker.process.wait(30) == 1
+        eventually(lambda: capacity(server, "kept") == 0)
+
+
+def test_a_worker_joins_over_tls_only_with_the_ca_file(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    with mesh_server(tmp_path, f'[server]\ntls_cert = "{cert}"\ntls_key = "{key}"\n') as server:
+        url, flags = f"https://127.0.0.1:{server.port}", ["--token", worker_token(server, "w")]
+        with (
+            Worker(server, "trusting", {"m": ""}, url=url, args=[*flags, "--ca-file", cert]) as trusting,
+            Worker(server, "doubting", url=url, args=flags) as doubting,
+        ):
+            trusting.joined()
+            eventually(lambda: server.request("GET", "/v1/models").json["data"])
+            assert said(chat(server, "m")) == text(8)
+            eventually(lambda: "certificate" in doubting.log.lower())
+            assert doubting.record is None
