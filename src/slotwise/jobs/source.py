@@ -28,6 +28,11 @@ _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,17})")
 _FRACTION = re.compile(r"[-+]?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]+)?")
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _CORE_TAGS = frozenset(f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "bool", "null", "map", "seq"))
+_JSON_HINTS = {
+    **dict.fromkeys("“”", "; use straight quotes"),
+    "\\": "; write each backslash twice",
+}
+_KEY_AND_VALUE = re.compile(r"[ -]*[\w$-]+: +(?=\S)")
 _TEXT_TAGS = frozenset(("!", "tag:yaml.org,2002:str"))
 
 
@@ -76,7 +81,7 @@ def parse(data: bytes, name: str = "the definition") -> Source:
     except json.JSONDecodeError as error:
         # YAML would accept some broken JSON and read something else from it.
         if not name.lower().endswith((".yaml", ".yml")) and _LOOKS_LIKE_JSON.match(text):
-            hint = "; use straight quotes" if text[error.pos : error.pos + 1] in ("“", "”") else ""
+            hint = _JSON_HINTS.get(text[error.pos : error.pos + 1], "")
             _refuse(name, f"not valid JSON at column {error.colno}: {error.msg}{hint}", error.lineno)
     return _parse_yaml(text, name)
 
@@ -155,6 +160,15 @@ def _repeat(path: Path, line: int, first_line: int) -> Problem:
     return Problem(path, f"is a duplicate key (first on line {first_line}); keep one of them", line)
 
 
+def _yaml_hint(line: str, column: int) -> str:
+    """Commands and patterns are full of what YAML takes for its own syntax."""
+    if line.startswith("%%", column):
+        return "; put quotes around a value that starts with a literal"
+    if (key := _KEY_AND_VALUE.match(line)) and key.end() < column:
+        return "; if the value is text, put it in single quotes, or on its own line below a `|`"
+    return ""
+
+
 def _parse_yaml(text: str, name: str) -> Source:
     if "\xa0" in text:  # A web page turns the spaces that give YAML its structure into no-break ones.
         text = _NO_BREAK_IN_LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
@@ -165,7 +179,7 @@ def _parse_yaml(text: str, name: str) -> Source:
         row, column = (error.problem_mark.line, error.problem_mark.column) if error.problem_mark else (0, 0)
         line = lines[row] if row < len(lines) else ""
         if "\t" not in line[: len(line) - len(line.lstrip())]:
-            hint = "; put quotes around a value that starts with a literal" * line.startswith("%%", column)
+            hint = _yaml_hint(line, column)
             _refuse(name, f"not valid YAML at column {column + 1}: {error.problem}{hint}", row + 1)
         if any(each.startswith(" ") and each.strip() for each in lines):
             _refuse(name, "this line is indented with a tab and others with spaces; use spaces only", row + 1)

@@ -11,20 +11,28 @@ from unicodedata import normalize
 import msgspec
 
 from slotwise.errors import InvalidInput, TooLarge
-from slotwise.jobs.arguments import ChatArgs, ProcessArgs, Resource
-from slotwise.jobs.definition import ARGS_OF, Definition, Op
+from slotwise.jobs.arguments import ChatArgs, ContainerArgs, ProcessArgs, Resource
+from slotwise.jobs.definition import ARGS_OF, Definition, ExecutionRules, Op
 from slotwise.jobs.literals import OpReference, needs_expansion, parse_reference, split_index
 from slotwise.jobs.plan import Plan, has_fixed_address, is_service
 from slotwise.jobs.problems import InvalidDefinition, Path, Problem, show
 from slotwise.jobs.providers.container.fetchable import unfetchable
 from slotwise.jobs.reading import Reader
 from slotwise.jobs.results import RESULTS_PER_OP, compile_pattern
+from slotwise.jobs.slips import find_slips
 from slotwise.jobs.source import Source, parse
 from slotwise.limits import JOB_DEFINITION_BYTES, JOB_OPS
 
 GLOBALS: Final = ("job", "host", "project", "version", "frps_address")
 EXPOSED_PORTS: Final = 1_024
 NAMED_IN_CYCLE: Final = 20
+
+_HOMES: Final[dict[type[msgspec.Struct], str]] = {
+    Op: "beside the op's `id`",
+    ExecutionRules: "under the op's `execution`",
+    ProcessArgs: "under the op's `args`",
+    ContainerArgs: "under the `args` of a container/run",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +67,9 @@ def check_args(op_type: str, args: Mapping[str, Any]) -> Iterator[tuple[Path, st
     """The rules that types cannot state. They are checked again once literals have values."""
     if op_type == "process/run" and args.get("cmd") in ("", []):
         yield ("cmd",), "is empty: a process needs a command"
+    work_dir = args.get("work_dir") or "/"
+    if op_type == "container/run" and isinstance(work_dir, str) and not work_dir.startswith(("/", "%%")):
+        yield ("work_dir",), f"expected an absolute path in the container, not {show(work_dir)}"
     if op_type == "inference/chat" and "prompt" in args and "messages" in args:
         yield ("messages",), "cannot go with `prompt`; give one of them"
     if "expose" in args and op_type != "inference/chat":
@@ -99,6 +110,13 @@ class _Checker(Reader):
         self._flawed: set[str] = set()
         """Ops with a problem of their own. What others read from them cannot be judged."""
 
+    def suggest_key(self, key: str, record: type) -> str:
+        """Within an op, a key is more often misplaced than misspelled."""
+        for home, place in _HOMES.items() if record in _HOMES else ():
+            if key in home.__struct_fields__:
+                return f"; it belongs {place}"
+        return super().suggest_key(key, record)
+
     def check(self, document: Any) -> Plan:
         if isinstance(document, dict) and "logistics" in document:
             self.report(("logistics",), "remote delivery of the definition or its results is not supported")
@@ -120,7 +138,9 @@ class _Checker(Reader):
             self._check_dependencies(plan, op)
             self._check_literals(plan, op)
             self._warn(op, volumes)
+            self._warn_of_earlier_services(plan, op)
         self._check_cycles(plan)
+        self._check_placements(plan)
         self._warn_of_twin_groups(plan)
         return plan
 
@@ -186,6 +206,11 @@ class _Checker(Reader):
             path = (*self._paths[cycle[0]], "execution", "depends_on")
             self.report(path, f"is part of a cycle: {' -> '.join(names)} -> {names[0]}")
 
+    def _check_placements(self, plan: Plan) -> None:
+        for op_id, crew in plan.crews.items():
+            if crew.conflict and op_id == crew.op_ids[0]:
+                self.report((*self._paths[op_id], "execution", "placement"), crew.conflict)
+
     def _check_literals(self, plan: Plan, op: Op) -> None:
         for path, literal in plan.literals_of(op):
             if reason := self._never_resolves(plan, op, path, literal):
@@ -242,10 +267,21 @@ class _Checker(Reader):
                 path = (*self._paths[group.ops[0]], "execution", "group")
                 self.warnings.append(Problem(path, f"{show(group.name)} is another group than {show(first)}"))
 
+    def _warn_of_earlier_services(self, plan: Plan, op: Op) -> None:
+        """A service that never ends holds up every later group, and so its own client."""
+        for needed, condition in plan.needs[op.id].items():
+            if condition == "ready" and plan.group_index[needed] < plan.group_index[op.id]:
+                message = (
+                    f"{show(needed)} is in an earlier group, so this op starts only after it has ended; "
+                    "to run them together, give both the same `execution.group`"
+                )
+                self.warnings.append(Problem((*self._paths[op.id], "execution"), message))
+
     def _warn(self, op: Op, volumes: set[str]) -> None:
+        path = (*self._paths[op.id], "args")
+        self.warnings += (Problem((*path, *place), text) for place, text in find_slips(op.type, op.args))
         if op.type not in ("container/run", "process/run"):
             return
-        path = (*self._paths[op.id], "args")
         found: list[tuple[Path, str]] = [
             ((key,), "has no effect") for key in ("private", "output") if key in op.args
         ]
