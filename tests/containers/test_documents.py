@@ -99,5 +99,5 @@ def test_usage_comes_from_the_difference_between_readings():
         blkio_stats={"io_service_bytes_recursive": disks},
         networks={"eth0": {"rx_bytes": 5, "tx_bytes": 6}, "eth1": {"rx_bytes": 1, "tx_bytes": 1}},
     )
-    assert msgspec.structs.astuple(meter.sample(full, 4 * 10**9)) == (150, 70, 1000, 3, 0, 6, 7)
+    assert meter.sample(full, 4 * 10**9) == (150, 70, 1000, 3, 0, 6, 7)
     assert meter.sample(reading(0, memory_stats={}), 5 * 10**9) is None

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import socket
 import time
 from collections.abc import Sequence
 from typing import Final
@@ -36,6 +37,11 @@ class ProcessProvider(Provider):
         args = launch.args
         assert isinstance(args, ProcessArgs)
         env = {**self._inherited, **launch.env}
+        if args.gpu and not launch.gpus:
+            launch.on_progress("no GPU was found for the op, so it runs without one")
+        for exposure in args.exposures:
+            if _is_taken(port := exposure.ports[0]):
+                launch.on_progress(f"port {port} is in use already: clients will reach another program")
         try:
             child = await spawn(args.argv, env=env, cwd=args.work_dir, on_output=launch.on_output)
         except OSError as error:
@@ -44,6 +50,16 @@ class ProcessProvider(Provider):
 
     async def recover(self, job_id: str, handles: Sequence[Handle]) -> None:
         await asyncio.gather(*(end_survivor(Identity(**handle), grace_s=0) for handle in handles))
+
+
+def _is_taken(port: int) -> bool:
+    try:
+        with socket.socket() as probe:  # It never listens, so it is in nobody's way.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((LOOPBACK, port))
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
 
 
 def _explain(error: OSError, args: ProcessArgs) -> str:
@@ -77,8 +93,8 @@ class _Process(Execution):
         self._sampled_at, self._cpu_seconds = now, tree.cpu_seconds
         return Sample(
             cpu_percent=round(cpu_percent, 1),
-            memory_usage_bytes=tree.memory_bytes,
-            memory_limit_bytes=_MEMORY_BYTES,
-            disk_read_bytes=tree.disk_read_bytes,
-            disk_write_bytes=tree.disk_write_bytes,
+            memory_usage=tree.memory_bytes,
+            memory_limit=_MEMORY_BYTES,
+            disk_read=tree.disk_read_bytes,
+            disk_write=tree.disk_write_bytes,
         )

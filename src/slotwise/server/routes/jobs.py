@@ -16,6 +16,7 @@ from slotwise.errors import Forbidden, InvalidInput, StorageError
 from slotwise.jobs import views
 from slotwise.jobs.driver import Driver
 from slotwise.jobs.facilities import Facilities
+from slotwise.jobs.following import follow_logs, follow_stats
 from slotwise.jobs.permissions import check_may_run, owns
 from slotwise.jobs.problems import LISTED_PROBLEMS, show
 from slotwise.jobs.providers.choice import Providers
@@ -50,7 +51,7 @@ async def lifespan(parts: Parts) -> AsyncIterator[None]:
         settings=settings,
         store=await asyncio.to_thread(JobStore, parts.config.data_dir),
         telemetry=parts.telemetry,
-        providers=Providers(settings, base_url),
+        providers=Providers(settings, base_url, parts.fleet.ops),
         scheduler=parts.scheduler,
         models=parts.models,
         base_url=base_url,
@@ -185,7 +186,7 @@ async def logs(request: web.Request) -> web.StreamResponse:
     }
     if _wants_websocket(request):
         telemetry.log_cursor(job.job_id, **query)  # A bad query is refused before the upgrade.
-        return await _stream(request, telemetry.follow_logs(job.job_id, until=job.ended, **query))
+        return await _stream(request, follow_logs(job, **query))
     limit = query_int(request, "limit", PAGE_ENTRIES, lowest=1, highest=MAX_PAGE_ENTRIES)
     page = await telemetry.read_logs(job.job_id, limit=limit, **query)
     return web.Response(body=msgspec.json.encode(page), content_type="application/json")
@@ -202,7 +203,7 @@ async def stats(request: web.Request) -> web.StreamResponse:
     }
 
     async def follow() -> AsyncGenerator[object]:
-        async with aclosing(telemetry.follow_stats(job.job_id, until=job.ended, **query)) as batches:
+        async with aclosing(follow_stats(job, **query)) as batches:
             async for batch in batches:
                 for first in range(0, len(batch), STATS_PER_MESSAGE):
                     yield {"stats": batch[first : first + STATS_PER_MESSAGE]}

@@ -25,12 +25,12 @@ class UsageMeter:
         networks = stats.get("networks")
         return Sample(
             cpu_percent=cpu_percent,
-            memory_usage_bytes=_working_set_bytes(memory),
-            memory_limit_bytes=memory.get("limit") or None,
-            disk_read_bytes=_disk_bytes(disks, "read"),
-            disk_write_bytes=_disk_bytes(disks, "write"),
-            network_received_bytes=_network_bytes(networks, "rx_bytes"),
-            network_sent_bytes=_network_bytes(networks, "tx_bytes"),
+            memory_usage=_working_set_bytes(memory),
+            memory_limit=memory.get("limit") or None,
+            disk_read=_disk_bytes(disks, "read"),
+            disk_write=_disk_bytes(disks, "write"),
+            network_received=_network_bytes(networks, "rx_bytes"),
+            network_sent=_network_bytes(networks, "tx_bytes"),
         )
 
 
