@@ -22,6 +22,8 @@ from slotwise.runners.client import Features, RunnerClient
 
 REGENERATION_COST: Final = 10
 """A token that must be generated again costs about this many that need only be read again as a prompt."""
+_STRANGER: Final = b'{"prompt":[13],"n_predict":0,"stream":true}'
+"""One token that begins no real prompt."""
 
 
 def generation(ticket: Ticket, exchange: Exchange, write: Write | None, width: int) -> Relay:
@@ -48,6 +50,8 @@ class _Round:
     tokens: int = 0
     tokens_before: int = 0
     """How many of `tokens` earlier attempts produced."""
+    generating_ms: float = 0
+    generating_before_ms: float = 0
     prompt_tokens: int | None = None
     usages: list[Json] = field(default_factory=list)
     has_output: bool = False
@@ -85,9 +89,12 @@ class Stitched(Relay):
         self._echo = ""
 
     async def attempt(self, client: RunnerClient, holder: Holder) -> None:
+        was_read = self._round.prompt_tokens is not None
         if self.ending or not self._can_resume():
             self._round, self.ending = self._new_round(), False
         self._features, self._holder = client.features, holder
+        if was_read and client.features.saves_prompts:
+            await _vacate_slot(client)
         while self._prompts_done < len(self._prompts):
             await self._pump(client, self._next_request())
             self._close_round()
@@ -121,6 +128,7 @@ class Stitched(Relay):
     def _next_request(self) -> Json:
         current, body = self._round, dict(self._body)
         current.tokens_before, current.usages = current.tokens, []
+        current.generating_before_ms = current.generating_ms
         if len(self._prompts) > 1:
             prompts = self._prompts[self._prompts_done :][: self._prompts_per_round]
             body["prompt"] = prompts if len(prompts) > 1 else prompts[0]
@@ -177,6 +185,8 @@ class Stitched(Relay):
         self._identity = self._identity or {key: chunk[key] for key in ("id", "created") if key in chunk}
         chunk |= self._identity
         timings = chunk.get("timings") or {}
+        if self._single and timings.get("predicted_n"):
+            _count_from_the_start(timings, current)
         if isinstance(usage := chunk.pop("usage", None), dict):
             current.usages.append(usage)
             self._usage_chunk = chunk | {"choices": []}
@@ -201,7 +211,7 @@ class Stitched(Relay):
         if text or other:
             current.only_text &= not other
             counted = timings.get("predicted_n") if self._single else None
-            current.tokens = current.tokens_before + counted if counted else current.tokens + 1
+            current.tokens = counted or current.tokens + 1
             current.text.append(text)
 
         text = current.stops.feed(text)
@@ -264,6 +274,24 @@ class Stitched(Relay):
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
         }
+
+
+async def _vacate_slot(client: RunnerClient) -> None:
+    """Makes llama-server look for the next prompt among those that it has saved.
+
+    It does not look if the prompt shares half of what a free slot holds, and after a short question the
+    template's opening is enough for that. All that a preempted request had produced would be read again.
+    """
+    async with client.post(COMPLETIONS, _STRANGER) as reply:
+        await reply.read()
+
+
+def _count_from_the_start(timings: Json, current: _Round) -> None:
+    """Clients work out the speed from these, so they cover the earlier attempts too."""
+    current.generating_ms = current.generating_before_ms + (timings.get("predicted_ms") or 0)
+    if current.tokens_before:
+        timings["predicted_n"] += current.tokens_before
+        timings["predicted_ms"] = current.generating_ms
 
 
 def _sum(left: Json, right: Json) -> Json:

@@ -12,6 +12,8 @@ class Features:
     """A final `assistant` message is continued. A whole reply repeats it; a stream has the new text only."""
     llama_fields: bool = False
     """llama-server's own request fields, such as `return_progress`, are understood or harmlessly ignored."""
+    saves_prompts: bool = False
+    """A prompt that loses its slot is kept in RAM, as on llama-server."""
     tokenize: bool = False
     """`/tokenize` and `/apply-template` exist."""
     tools: bool = False
@@ -38,6 +40,8 @@ class RunnerReply(ABC):
 
 class RunnerClient(ABC):
     features: Features
+    unknown_fields: frozenset[str] = frozenset()
+    """Members of a request that the runner has been seen to refuse."""
 
     @abstractmethod
     def post(self, path: str, body: bytes) -> AbstractAsyncContextManager[RunnerReply]:

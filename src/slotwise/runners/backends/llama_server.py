@@ -60,6 +60,8 @@ class LlamaServer(Backend):
             prefill="--no-prefill-assistant" in self._help
             and "--no-prefill-assistant" not in options.extra_args,
             llama_fields=True,
+            saves_prompts=bool(options.prompt_cache)
+            and all(flag in self._help for flag in ("--cache-ram", "--slot-prompt-similarity")),
             tokenize=True,
             tools=True,
             vision=bool(props.get("modalities", {}).get("vision", weights.projector)),
