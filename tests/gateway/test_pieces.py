@@ -8,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.admission.types import Usage
-from slotwise.errors import RunnerError
+from slotwise.errors import InvalidInput, RunnerError
 from slotwise.gateway import events
+from slotwise.gateway.assembly import Assembler
+from slotwise.gateway.dialects.anthropic import Messages
 from slotwise.gateway.dialects.openai import Chat
 from slotwise.gateway.relay import Relay
 from slotwise.gateway.stops import Stops
@@ -116,3 +118,42 @@ async def test_a_server_that_ignores_stream_still_answers():
     relay = Relay(Chat(asking("m")), None)
     await relay.attempt(Canned([json.dumps(whole).encode()], "application/json"), None)
     assert (content(relay.result()), relay.usage()) == ("hi", Usage(3, 2))
+
+
+class Strict(Canned):
+    """Names the first member of a request that it does not know."""
+
+    def __init__(self):
+        super().__init__([])
+        self.asked = 0
+
+    def post(self, path, body):
+        self.asked += 1
+        unknown = json.loads(body).keys() - {"model", "messages", "stream"}
+        self.status = 422 if unknown else 200
+        self.pieces = [f"{min(unknown)} is not permitted".encode() if unknown else sse(saying("a", "stop"))]
+        return super().post(path, body)
+
+
+async def test_a_strict_server_is_spared_the_gateways_extras_but_not_the_clients():
+    server = Strict()
+    for asked in (3, 4):
+        relay = Relay(Messages(asking("m", thinking={"type": "adaptive"})), None)
+        await relay.attempt(server, None)
+        assert (content(relay.result()), server.asked) == ("a", asked)
+    with pytest.raises(InvalidInput, match="chat_template_kwargs"):
+        await Relay(Chat(asking("m", chat_template_kwargs={})), None).attempt(server, None)
+
+
+@pytest.mark.parametrize("indexes", [({"index": 0}, {"index": 1}), ({"index": 0}, {"index": 0}), ({}, {})])
+def test_tool_calls_stay_apart_however_they_are_numbered(indexes):
+    assembler = Assembler()
+    for name, index in zip("ab", indexes, strict=True):
+        for piece in (
+            {"id": name, "function": {"name": name, "arguments": "{"}},
+            {"function": {"arguments": "}"}},
+        ):
+            assembler.add({"choices": [{"delta": {"tool_calls": [piece | index]}}]})
+    assert assembler.reply()["choices"][0]["message"]["tool_calls"] == [
+        {"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"
+    ]

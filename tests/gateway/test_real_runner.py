@@ -243,3 +243,33 @@ async def test_an_abandoned_whole_reply_frees_the_runners_slot_while_another_str
         # The stream began first and is as long, so the other cannot just have run to its end.
         await until(lambda: real.totals("pair")["busy_slots"] == 1)
         assert content(await real.call(asking("pair", max_tokens=1))) is not None
+
+
+async def test_a_resumed_reply_finds_its_prompt_in_the_cache(real):
+    # The question is so short that the template's opening, which the story shares, is most of it.
+    story = asking(
+        "smol", "Write a long story about a sailor, his parrot, her ship, a storm and the wide grey sea."
+    )
+    stream = await real.stream(story | ENDLESS | WITH_USAGE | {"max_tokens": 32}, BATCH)
+    preempted = real.totals("smol")["preempted_count"]
+    await stream.read_pieces(8)
+    await real.call(asking("smol", "Hi", max_tokens=1), INTERACTIVE)
+    await stream.finish()
+
+    assert real.totals("smol")["preempted_count"] == preempted + 1
+    timings = stream.chunks[-1]["timings"]
+    assert timings["prompt_n"] <= 8
+    assert timings["predicted_n"] == 32
+
+
+@pytest.mark.parametrize("form", [{}, {"encoding_format": "float"}])
+async def test_an_embedding_has_the_dimensions_asked_for(real, form):
+    async with openai.AsyncOpenAI(base_url=f"{real.url}/v1", api_key="unused") as client:
+        reply = await client.embeddings.create(model="pair", input="a", dimensions=8, **form)
+    assert len(reply.data[0].embedding) == 8
+    assert math.hypot(*reply.data[0].embedding) == pytest.approx(1)
+
+
+async def test_an_input_too_long_to_embed_is_the_clients_error(real):
+    refusal = await real.call({"model": "pair", "input": "a " * 600}, path="/v1/embeddings", status=400)
+    assert "601 tokens does not fit the model's 512" in refusal["error"]["message"]

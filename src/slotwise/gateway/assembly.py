@@ -51,7 +51,7 @@ def _extend(whole: Json, key: str, piece: Any) -> None:
         whole.setdefault(key, None)
     elif key == "tool_calls" and isinstance(piece, list):
         if piece:
-            whole[key] = _extend_calls(held or {}, piece)
+            whole[key] = _extend_calls(held or _Calls(), piece)
     elif isinstance(piece, dict):
         whole[key] = held = held if isinstance(held, dict) else {}
         for name, value in piece.items():
@@ -68,19 +68,41 @@ def _extend(whole: Json, key: str, piece: Any) -> None:
         whole[key] = piece
 
 
-def _extend_calls(calls: dict[Any, Any], pieces: list[Json]) -> dict[Any, Any]:
+class CallNumbers:
+    """Which tool call a piece belongs to. Some servers number none, and some give every call the index 0."""
+
+    def __init__(self) -> None:
+        self._ids: list[object] = []
+        self._latest: dict[object, int] = {}
+
+    def of(self, piece: Json) -> int:
+        index, call_id = piece.get("index"), piece.get("id")
+        number = self._latest.get(index)
+        if index is None and call_id and call_id in self._ids:
+            number = self._ids.index(call_id)
+        elif number is None or (call_id and call_id != self._ids[number] and _names_a_function(piece)):
+            number = len(self._ids)
+            self._ids.append(call_id)
+        self._latest[index] = number
+        return number
+
+
+def _names_a_function(piece: Json) -> bool:
+    return bool((piece.get("function") or {}).get("name"))
+
+
+class _Calls(dict[int, Json]):
+    def __init__(self) -> None:
+        self.numbers = CallNumbers()
+
+
+def _extend_calls(calls: _Calls, pieces: list[Json]) -> _Calls:
     for piece in pieces:
-        call = calls.setdefault(call_key(piece, next(reversed(calls), 0)), {})
+        call = calls.setdefault(calls.numbers.of(piece), {})
         for key, value in piece.items():
             if key != "index":
                 _extend(call, key, value)
     return calls
-
-
-def call_key(piece: Json, previous: object) -> object:
-    """Which tool call a piece belongs to. Some servers number none, and give only the first piece an id."""
-    index = piece.get("index")
-    return piece.get("id") or previous if index is None else index
 
 
 def _joined(value: Any) -> Any:

@@ -30,6 +30,9 @@ TOKEN_LIMITS: Final = ("max_completion_tokens", "max_tokens", "n_predict")
 _NOTABLE: Final = (b'"prompt_tokens"', b"[DONE]", b"error")
 _ENDING_EVENTS: Final = 4
 _SHORT_BYTES: Final = 1024
+# The gateway adds these of its own accord, and a strict server may not know them.
+_EXTRAS: Final = frozenset({"stream_options"})
+_EXTRAS_OF_TRANSLATION: Final = _EXTRAS | {"chat_template_kwargs", "n_keep"}
 _SPEAKS: Final = re.compile(rb'(?:content|text|reasoning|name)":\s*"[^"]')
 _FINISHED: Final = re.compile(rb'"finish_reason":\s*"')
 
@@ -51,6 +54,7 @@ class Relay(Work):
         self.on_first_token: Callable[[], None] | None = None
         self._path = exchange.path
         self._body = body | {"stream": True, "stream_options": options | {"include_usage": True}}
+        self._extras = _EXTRAS if exchange.native else _EXTRAS_OF_TRANSLATION
         self._write = write
         self._wants_usage = bool(write is None or not exchange.native or options.get("include_usage"))
         self._assembler = Assembler()
@@ -74,19 +78,38 @@ class Relay(Work):
         return self._assembler.reply()
 
     async def _pump(self, client: RunnerClient, body: Json) -> None:
+        """Asks again without those of the gateway's extras that a refusal names."""
+        left_out = client.unknown_fields & self._extras
+        while True:
+            sent = {key: body[key] for key in body if key not in left_out} if left_out else body
+            if (refused := await self._ask(client, sent)) is None:
+                if left_out:
+                    client.unknown_fields |= left_out
+                return
+            status, complaint = refused
+            named = {key for key in self._extras & sent.keys() if key.encode() in complaint}
+            if status not in (400, 422) or not named or client.features.llama_fields:
+                raise refusal(status, complaint)
+            left_out |= named
+
+    async def _ask(self, client: RunnerClient, body: Json) -> tuple[int, bytes] | None:
+        """Takes the reply, or returns the status and body of a refusal."""
         self._done, self._failure = False, None
         async with client.post(self._path, serialise(body)) as reply:
             if reply.status != 200:
-                raise refusal(reply.status, await reply.read())
+                return reply.status, await reply.read()
             if reply.content_type == "application/json":
                 whole = as_chunk(events.decode(await reply.read()))
-                return await self._take(events.encode(whole) + events.DONE)
+                await self._take(events.encode(whole) + events.DONE)
+                return None
             framer, source, finished = Framer(), reply.chunks(), False
             async for data in source:
                 if run := framer.feed(data):
                     await self._take(run)
                     if self._done:
-                        return None if self._hang_up or reply.ended else await _linger(source)
+                        if not (self._hang_up or reply.ended):
+                            await _linger(source)
+                        return None
                     finished = finished or _FINISHED.search(run) is not None
             # Not every server ends with `[DONE]`, or its last event with a blank line.
             if run := framer.feed(END).lstrip():

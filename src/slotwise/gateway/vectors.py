@@ -1,12 +1,18 @@
 """Embeddings and reranking. Each input takes a slot, so a long array goes to the runner a round at a time."""
 
+import re
+from typing import Final
+
 from slotwise.admission.types import Usage
-from slotwise.errors import RunnerError
+from slotwise.errors import InvalidInput, RunnerError
 from slotwise.gateway import events
 from slotwise.gateway.dialects.exchange import RERANK, Exchange
 from slotwise.gateway.events import Json
 from slotwise.gateway.work import Holder, Work, as_count, estimate_tokens, refusal, serialise
 from slotwise.runners.client import RunnerClient
+
+# llama-server gives this the status 500, at which SDKs try again.
+_TOO_LONG: Final = re.compile(rb"input \((\d+) tokens\) is too large to process.*batch size: (\d+)")
 
 
 class Vectors(Work):
@@ -35,6 +41,12 @@ class Vectors(Work):
             async with client.post(self._path, serialise(body)) as reply:
                 data = await reply.read()
             if reply.status != 200:
+                if lengths := _TOO_LONG.search(data):
+                    raise InvalidInput(
+                        f"an input of {int(lengths[1])} tokens does not fit the model's {int(lengths[2])}: "
+                        "split it, or raise num_ctx and batch_size in the model's configuration",
+                        code="context_length_exceeded",
+                    )
                 raise refusal(reply.status, data)
             self._add(events.decode(data))
             self._next += len(inputs)

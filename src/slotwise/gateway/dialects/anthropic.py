@@ -6,7 +6,7 @@ from typing import Final
 
 from slotwise.errors import InvalidInput, SlotwiseError
 from slotwise.gateway import events
-from slotwise.gateway.assembly import call_key
+from slotwise.gateway.assembly import CallNumbers
 from slotwise.gateway.dialects.exchange import (
     StreamingExchange,
     arguments_of,
@@ -18,6 +18,7 @@ from slotwise.gateway.dialects.exchange import (
     set_thinking,
     text_part,
     tool_call,
+    with_one_system_message,
 )
 from slotwise.gateway.events import Json
 from slotwise.gateway.fields import Fields, present
@@ -54,6 +55,7 @@ class Messages(StreamingExchange):
         self._last_choice: Json = {}
         self._usage: Json = {}
         self._called = False
+        self._call_numbers = CallNumbers()
 
     def reply(self, whole: Json) -> Json:
         choice = first_choice(whole)
@@ -104,7 +106,7 @@ class Messages(StreamingExchange):
             yield self._delta("text", type="text_delta", text=text)
         for piece in delta.get("tool_calls") or ():
             self._called = True
-            if (key := call_key(piece, self._open)) not in self._blocks:
+            if (key := self._call_numbers.of(piece)) not in self._blocks:
                 yield from self._begin(key, _tool_use(piece, {}))
             if arguments := (piece.get("function") or {}).get("arguments"):
                 yield self._delta(key, type="input_json_delta", partial_json=arguments)
@@ -161,7 +163,7 @@ def _chat_request(fields: Fields) -> Json:
     schema = fields.object("output_format").take("schema", dict) or schema
     thinking = fields.object("thinking").take("type", str)
     known = present(
-        messages=messages,
+        messages=with_one_system_message(messages),
         stop=fields.strings("stop_sequences") or None,
         user=fields.object("metadata").take("user_id", str),
         tools=tools or None,

@@ -1,5 +1,6 @@
 """What a dialect makes of one call, and the pieces of the OpenAI shape that all dialects build."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Final
 
@@ -74,6 +75,31 @@ def content_of(parts: list[Json], separator: str = "\n") -> str | list[Json]:
     return parts
 
 
+def with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Many templates refuse any but a first system message, and two user messages in a row.
+
+    A later one is spoken by the user, in its place: moved to the top, it would void the prompt cache.
+    """
+    settled: list[Json] = []
+    joins = False
+    for message in messages:
+        last = settled[-1] if settled else None
+        instructs = message["role"] == "system"
+        if instructs and last is not None and last["role"] != "system":
+            message = message | {"role": "user"}
+        if last is not None and last["role"] == message["role"] and (instructs or joins):
+            last["content"] = content_of([*_parts_of(last), *_parts_of(message)], "\n\n")
+        else:
+            settled.append(message)
+        joins = instructs
+    return settled
+
+
+def _parts_of(message: Json) -> list[Json]:
+    content = message["content"]
+    return [text_part(content)] if isinstance(content, str) else content
+
+
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:
     text = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
@@ -86,6 +112,15 @@ def arguments_of(call: Json) -> Json:
     except orjson.JSONDecodeError:
         return {}
     return arguments if isinstance(arguments, dict) else {}
+
+
+def shortened(vector: list[float], dimensions: int | None) -> list[float]:
+    """The first dimensions of an embedding, scaled to unit length again. llama-server ignores the wish."""
+    if not dimensions or dimensions >= len(vector):
+        return vector
+    kept = vector[:dimensions]
+    length = math.hypot(*kept) or 1.0
+    return [value / length for value in kept]
 
 
 def schema_format(schema: Json) -> Json:

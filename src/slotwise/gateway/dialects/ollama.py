@@ -1,6 +1,5 @@
 """Ollama's API: lines of JSON, whole tool calls, and sampling under `options`."""
 
-import math
 import time
 from abc import abstractmethod
 from datetime import UTC, datetime
@@ -23,6 +22,7 @@ from slotwise.gateway.dialects.exchange import (
     reasoning_of,
     schema_format,
     set_thinking,
+    shortened,
     text_part,
     tool_call,
 )
@@ -189,18 +189,11 @@ class Embed(Loading):
     def reply(self, whole: Json) -> Json:
         return {
             "model": self._model,
-            "embeddings": [self._shortened(item["embedding"]) for item in whole["data"]],
+            "embeddings": [shortened(item["embedding"], self._dimensions) for item in whole["data"]],
             "total_duration": time.monotonic_ns() - self._began_ns,
             "load_duration": 0,
             "prompt_eval_count": (whole.get("usage") or {}).get("prompt_tokens", 0),
         }
-
-    def _shortened(self, vector: list[float]) -> list[float]:
-        if not self._dimensions or self._dimensions >= len(vector):
-            return vector
-        kept = vector[: self._dimensions]
-        length = math.hypot(*kept) or 1.0
-        return [value / length for value in kept]
 
 
 class SingleEmbedding(Embed):

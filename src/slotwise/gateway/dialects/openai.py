@@ -1,5 +1,8 @@
 """The OpenAI dialect. Runners speak it too, so requests are checked and replies are passed on untouched."""
 
+from array import array
+from base64 import b64decode, b64encode
+
 from slotwise.errors import InvalidInput, SlotwiseError
 from slotwise.gateway import events
 from slotwise.gateway.dialects.exchange import (
@@ -9,6 +12,7 @@ from slotwise.gateway.dialects.exchange import (
     RERANK,
     Exchange,
     StreamingExchange,
+    shortened,
 )
 from slotwise.gateway.events import Json
 from slotwise.gateway.fields import Fields
@@ -65,9 +69,18 @@ class Embeddings(Exchange):
         inputs = request.get("input")
         if not isinstance(inputs, str | list) or inputs == []:
             raise InvalidInput("input is required, and must be a string or an array that is not empty")
+        self._dimensions = Fields(request).peek("dimensions", int)
+        if self._dimensions is not None and self._dimensions < 1:
+            raise InvalidInput("dimensions must be at least 1")
         self.body = dict(request)
 
     def reply(self, whole: Json) -> Json:
+        for item in whole["data"] if self._dimensions else ():
+            if isinstance(vector := item["embedding"], str):
+                floats = shortened(array("f", b64decode(vector)).tolist(), self._dimensions)
+                item["embedding"] = b64encode(array("f", floats)).decode()
+            else:
+                item["embedding"] = shortened(vector, self._dimensions)
         return whole
 
 

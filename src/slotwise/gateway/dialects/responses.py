@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from slotwise.errors import InvalidInput, SlotwiseError
 from slotwise.gateway import events
-from slotwise.gateway.assembly import as_chunk, call_key
+from slotwise.gateway.assembly import CallNumbers, as_chunk
 from slotwise.gateway.dialects.exchange import (
     StreamingExchange,
     content_of,
@@ -17,7 +17,9 @@ from slotwise.gateway.dialects.exchange import (
     reasoning_of,
     text_part,
     tool_call,
+    with_one_system_message,
 )
+from slotwise.gateway.dialects.toolbox import Toolbox, free_text, function_name
 from slotwise.gateway.events import Json
 from slotwise.gateway.fields import Fields, present
 
@@ -40,6 +42,7 @@ _TEXT_EVENTS: Final = {
     "message": "response.output_text",
     "reasoning": "response.reasoning_text",
     "function_call": "response.function_call_arguments",
+    "custom_tool_call": "response.custom_tool_call_input",
 }
 
 
@@ -48,17 +51,20 @@ class _Item:
 
     def __init__(self, index: int, kind: str, prefix: str, **members: Any) -> None:
         self.kind = kind
+        self.is_call = kind.endswith("_call")
         self.pieces: list[str] = []
         self.logprobs: list[Json] = []
         self._index = index
         self._head = {"id": f"{prefix}_{secrets.token_hex(12)}", "type": kind, **members}
         self._where = {"item_id": self._head["id"], "output_index": index}
-        if kind != "function_call":
+        if not self.is_call:
             self._where["content_index"] = 0
 
     def as_json(self, status: str) -> Json:
         if self.kind == "function_call":
             return self._head | {"status": status, "arguments": "".join(self.pieces)}
+        if self.kind == "custom_tool_call":
+            return self._head | {"status": status, "input": free_text("".join(self.pieces))}
         return self._head | {"status": status, "content": [self._part()] if self.pieces else []}
 
     def begin(self) -> Iterator[Json]:
@@ -67,18 +73,22 @@ class _Item:
             "output_index": self._index,
             "item": self.as_json("in_progress"),
         }
-        if self.kind != "function_call":
+        if not self.is_call:
             yield {"type": "response.content_part.added", **self._where, "part": self._part()}
 
-    def add(self, text: str, logprobs: list[Json]) -> Json:
+    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
         self.pieces.append(text)
         self.logprobs += logprobs
-        return self._text_event("delta", logprobs, delta=text)
+        if self.kind != "custom_tool_call":  # Its text is inside JSON that is not yet whole.
+            yield self._text_event("delta", logprobs, delta=text)
 
     def end(self, status: str) -> Iterator[Json]:
         text = "".join(self.pieces)
         if self.kind == "function_call":
             yield self._text_event("done", [], arguments=text, name=self._head["name"])
+        elif self.kind == "custom_tool_call":
+            yield self._text_event("delta", [], delta=free_text(text))
+            yield self._text_event("done", [], input=free_text(text))
         else:
             yield self._text_event("done", self.logprobs, text=text)
             yield {"type": "response.content_part.done", **self._where, "part": self._part()}
@@ -99,7 +109,8 @@ class Responses(StreamingExchange):
     def __init__(self, request: Json) -> None:
         fields = Fields(request)
         self.stream = bool(fields.take("stream", bool))
-        self.body = _chat_request(fields)
+        self._toolbox = Toolbox(fields.objects("tools"))
+        self.body = _chat_request(fields, self._toolbox.functions)
         self._head = {
             "id": f"resp_{secrets.token_hex(12)}",
             "object": "response",
@@ -112,7 +123,8 @@ class Responses(StreamingExchange):
         self._sequence = itertools.count()
         self._started = False
         self._items: list[_Item] = []
-        self._calls: dict[object, _Item] = {}
+        self._calls: dict[int, _Item] = {}
+        self._call_numbers = CallNumbers()
         self._unended: list[_Item] = []
         self._finish_reason = ""
         self._usage: Json = {}
@@ -155,21 +167,22 @@ class Responses(StreamingExchange):
         if reasoning := reasoning_of(delta):
             if not self._writing("reasoning"):
                 yield from self._begin("reasoning", "rs", summary=[])
-            yield self._items[-1].add(reasoning, [])
+            yield from self._items[-1].add(reasoning, [])
         if text := delta.get("content"):
             if not self._writing("message"):
                 yield from self._begin("message", "msg", role="assistant")
-            yield self._items[-1].add(text, (choice.get("logprobs") or {}).get("content") or [])
+            yield from self._items[-1].add(text, (choice.get("logprobs") or {}).get("content") or [])
         for piece in delta.get("tool_calls") or ():
             function = piece.get("function") or {}
-            if (key := call_key(piece, next(reversed(self._calls), 0))) not in self._calls:
+            if (key := self._call_numbers.of(piece)) not in self._calls:
                 call_id = piece.get("id") or f"call_{secrets.token_hex(12)}"
-                yield from self._begin(
-                    "function_call", "fc", call_id=call_id, name=function.get("name") or ""
-                )
+                tool = self._toolbox.find(function.get("name") or "")
+                kind, prefix = ("custom_tool_call", "ctc") if tool.custom else ("function_call", "fc")
+                named = present(call_id=call_id, name=tool.name, namespace=tool.namespace)
+                yield from self._begin(kind, prefix, **named)
                 self._calls[key] = self._items[-1]
             if arguments := function.get("arguments"):
-                yield self._calls[key].add(arguments, [])
+                yield from self._calls[key].add(arguments, [])
 
     def _writing(self, kind: str) -> bool:
         return bool(self._items) and self._items[-1].kind == kind
@@ -182,7 +195,7 @@ class Responses(StreamingExchange):
 
     def _begin(self, kind: str, prefix: str, **members: Any) -> Iterator[Json]:
         # The pieces of parallel calls may interleave, so those stay open until the end.
-        if self._unended and self._unended[-1].kind != "function_call":
+        if self._unended and not self._unended[-1].is_call:
             yield from self._unended.pop().end("completed")
         item = _Item(len(self._items), kind, prefix, **members)
         self._items.append(item)
@@ -224,7 +237,7 @@ def _usage(usage: Json) -> Json:
     }
 
 
-def _chat_request(fields: Fields) -> Json:
+def _chat_request(fields: Fields, tools: list[Json]) -> Json:
     for key in ("previous_response_id", "conversation", "background"):
         if fields.any(key):
             raise InvalidInput(
@@ -242,14 +255,13 @@ def _chat_request(fields: Fields) -> Json:
     if not messages:
         raise InvalidInput("input must hold at least one message")
 
-    tools = [_function(tool) for tool in fields.objects("tools") if tool.take("type", str) == "function"]
     choice, parallel = fields.any("tool_choice"), fields.take("parallel_tool_calls", bool)
     if isinstance(choice, dict):
-        choice = {"type": "function", "function": {"name": Fields(choice, "tool_choice").need("name", str)}}
+        choice = {"type": "function", "function": {"name": function_name(Fields(choice, "tool_choice"))}}
     alternatives = fields.peek("top_logprobs", int)
     logprobs = "message.output_text.logprobs" in fields.strings("include") or bool(alternatives)
     known = present(
-        messages=messages,
+        messages=with_one_system_message(messages),
         max_tokens=fields.take("max_output_tokens", int),
         tools=tools or None,
         tool_choice=choice if tools else None,
@@ -258,14 +270,8 @@ def _chat_request(fields: Fields) -> Json:
         reasoning_effort=fields.object("reasoning").take("effort", str),
         logprobs=logprobs or None,
     )
-    fields.drop("store", "metadata", "truncation", "max_tool_calls", "stream_options", "n")
+    fields.drop("store", "metadata", "client_metadata", "truncation", "max_tool_calls", "stream_options", "n")
     return fields.rest | known
-
-
-def _function(tool: Fields) -> Json:
-    if tool.peek("name", str) is None:
-        raise InvalidInput(f"{tool.path('name')} is required")
-    return {"type": "function", "function": present(**tool.rest)}
 
 
 def _response_format(text_format: Fields) -> Json | None:
@@ -284,18 +290,23 @@ def _add_item(messages: list[Json], item: Fields) -> None:
             parts = item.objects("content") or item.objects("summary")
             if text := "\n".join(part.need("text", str) for part in parts):
                 messages.append({"role": "assistant", "content": "", "reasoning_content": text})
-        case "function_call":
-            call = tool_call(item.need("call_id", str), item.need("name", str), item.need("arguments", str))
+        case "function_call" | "custom_tool_call" as kind:
+            given = (
+                item.need("arguments", str) if kind == "function_call" else {"input": item.need("input", str)}
+            )
+            call = tool_call(item.need("call_id", str), function_name(item), given)
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant", "content": ""})
             messages[-1].setdefault("tool_calls", []).append(call)
-        case "function_call_output":
+        case "web_search_call":
+            pass  # From a conversation that began on OpenAI's servers. What it found is in the next message.
+        case "function_call_output" | "custom_tool_call_output":
             output = content_of([_part(part) for part in item.parts("output")])
             messages.append({"role": "tool", "tool_call_id": item.need("call_id", str), "content": output})
         case kind:
             raise InvalidInput(
                 f"{item.path('type')}: {kind[:40]!r} is not supported; "
-                "use message, reasoning, function_call or function_call_output"
+                "use message, reasoning, or the call of a function or custom tool and its output"
             )
 
 
@@ -305,10 +316,6 @@ def _add_message(messages: list[Json], role: str, parts: list[Json]) -> None:
     last = messages[-1] if messages else {}
     if role == last.get("role") == "assistant" and not last["content"]:
         last["content"] = content  # the text that follows its own reasoning
-    elif (
-        role == last.get("role") == "system" and isinstance(content, str) and isinstance(last["content"], str)
-    ):
-        last["content"] += f"\n\n{content}"  # many templates take a single system message
     else:
         messages.append({"role": role, "content": content})
 
