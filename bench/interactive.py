@@ -1,4 +1,4 @@
-"""A person beside background work: `python -m bench.interactive [--quick] [flood] [eviction] [fairness]`.
+"""A person beside background work: `python -m bench.interactive [--quick] [PART ...]`.
 
 Every server has the same file, slots, threads and requests. The peers ignore the priority header.
 """
@@ -21,12 +21,16 @@ import aiohttp
 from bench import inference
 from bench.harness import CACHE, Row, free_port, running
 from bench.inference import CONTEXT, SETTINGS, SLOTS, THREADS, Serving, ask
-from tests.support.models import real_model
+from slotwise import AsyncScheduler
+from slotwise.gateway import Gateway
+from slotwise.runners.pool import ModelPool
+from slotwise.runners.settings import ModelSettings, RunnerSettings
+from tests.support.models import real_llama_server, real_model
 
 BATCH = {"X-Slotwise-Priority": "batch"}
 INTERACTIVE = {"X-Slotwise-Priority": "interactive"}
 FLOOD = 12
-PAUSE_S = 0.5
+BACKLOG_AGE_MS = 600_000
 WEIGHTS = {"flooder": 1, "first": 1, "second": 1, "third": 2}
 
 
@@ -74,26 +78,31 @@ async def under_flood(server: Serving, questions: int, flood: int, tokens: int) 
         await asyncio.gather(*(first_token_ms(client, number) for number in range(SLOTS)))
         idle_ms = [await first_token_ms(client, 100 + number) for number in range(questions)]
 
-        began_s, under_way = time.perf_counter(), asyncio.Event()
-        background = asyncio.gather(
-            *(
-                ask(client, story(number), tokens, headers=BATCH, on_token=under_way.set)
-                for number in range(flood)
-            )
-        )
-        await under_way.wait()
+        # The flood's progress, and not the clock, spaces the questions: all come in its first third, on
+        # any machine. None waits for the one before, which on a peer would outlast the flood.
+        spacing = flood * tokens // (3 * questions)
+        began_s, count = time.perf_counter(), itertools.count(1)
+        asked: list[asyncio.Task[float]] = []
 
-        async def later(number: int) -> float:
-            await asyncio.sleep((number + 1) * PAUSE_S)
-            return await first_token_ms(client, 200 + number)
+        def on_token() -> None:
+            if next(count) % spacing == 0 and len(asked) < questions:
+                if sum(not request.done() for request in background) <= SLOTS:
+                    raise RuntimeError("the flood no longer saturates the server")
+                asked.append(asyncio.create_task(first_token_ms(client, 200 + len(asked))))
 
-        flooded_ms = await asyncio.gather(*map(later, range(questions)))
-        produced = sum(timed.tokens for timed in await background)
+        background = [
+            asyncio.create_task(ask(client, story(number), tokens, headers=BATCH, on_token=on_token))
+            for number in range(flood)
+        ]
+        produced = sum(timed.tokens for timed in await asyncio.gather(*background))
+        if len(asked) < questions:
+            raise RuntimeError(f"the flood ended after {produced} tokens and {len(asked)} questions")
+        flooded_ms = await asyncio.gather(*asked)
         return Flooded(idle_ms, flooded_ms, time.perf_counter() - began_s, produced)
 
 
 def flood(quick: bool) -> list[Row]:
-    sizes = (2, 4, 24) if quick else (10, FLOOD, 128)
+    sizes = (2, 6, 24) if quick else (10, FLOOD, 128)
     servers = {
         "Slotwise": inference.slotwise(inference.real_config("smol")),
         "llama-server": inference.llama_server(),
@@ -134,6 +143,49 @@ def flood(quick: bool) -> list[Row]:
             f"{ours.tokens} and {alone.tokens} tokens",
         ),
     ]
+
+
+async def served_before_a_question(data_dir: Path) -> int:
+    """Of an old backlog. All slots are held while the clock jumps, and then one is freed."""
+    skew_ms, served = 0, list[str | None]()
+    model = ModelSettings(source=str(real_model()), parallel=SLOTS, num_ctx=CONTEXT, num_threads=THREADS)
+    async with contextlib.AsyncExitStack() as stack:
+        scheduler = AsyncScheduler(data_dir, now=lambda: time.time_ns() // 1_000_000 + skew_ms)
+        pool = ModelPool(await stack.enter_async_context(scheduler), data_dir)
+        stack.push_async_callback(pool.close)
+        await pool.configure(RunnerSettings(executable=str(real_llama_server())), {"smol": model})
+        gateway = Gateway(scheduler, pool)
+
+        async def call(priority: str | None) -> None:
+            body = {"model": "smol", "messages": [{"role": "user", "content": story(0)}], "max_tokens": 1}
+            await gateway.chat(body, priority=priority)
+            served.append(priority)
+
+        async def until_queued(count: int) -> None:
+            async with asyncio.timeout(60):
+                while sum(each.state == "QUEUED" for each in (await scheduler.status()).queue) < count:
+                    await asyncio.sleep(0.01)
+
+        holding = {"agent": "holder", "lease_duration_ms": 2 * BACKLOG_AGE_MS}
+        await stack.enter_async_context(scheduler.lease("smol", slots=SLOTS - 1, **holding))
+        async with asyncio.TaskGroup() as calls, scheduler.lease("smol", **holding):
+            for _ in range(FLOOD):
+                calls.create_task(call(None))
+            await until_queued(FLOOD)
+            skew_ms = BACKLOG_AGE_MS
+            calls.create_task(call("interactive"))
+            await until_queued(FLOOD + 1)
+    return served.index("interactive")
+
+
+def backlog(quick: bool) -> list[Row]:
+    overtakers: list[float] = []
+    for _ in range(1 if quick else 10):
+        with tempfile.TemporaryDirectory() as folder:
+            overtakers.append(asyncio.run(served_before_a_question(Path(folder))))
+    name = "Requests of a ten-minute-old unlabelled backlog served before a question"
+    note = f"the worst of {len(overtakers)} rounds, with {FLOOD} waiting and a controlled clock"
+    return [Row(name, [max(overtakers)], [], "requests", target="<= 0", note=note)]
 
 
 async def beside_another_model(
@@ -197,7 +249,9 @@ async def shares(server: Serving, requests: int) -> Counter[str]:
 
         async def keep_asking(agent: str) -> None:
             while True:
-                timed = await ask(client, story(0), 4, headers={"X-Slotwise-Agent": agent})
+                # With replies of one length, taking turns would pass for sharing tokens.
+                tokens = 24 if agent == "flooder" else 4
+                timed = await ask(client, story(0), tokens, headers={"X-Slotwise-Agent": agent})
                 if not enough.is_set():
                     served[agent] += timed.prompt_tokens + timed.tokens
                 if next(count) == requests:
@@ -232,7 +286,7 @@ def fairness(quick: bool) -> list[Row]:
     ]
 
 
-PARTS = {"flood": flood, "eviction": eviction, "fairness": fairness}
+PARTS = {"flood": flood, "backlog": backlog, "eviction": eviction, "fairness": fairness}
 
 
 def run(quick: bool = False) -> list[Row]:
