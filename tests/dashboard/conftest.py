@@ -9,6 +9,9 @@ from tests.support.models import tiny_gguf
 from tests.support.server import Server
 
 PATIENCE_MS = 30_000
+# Chromium drops its pending requests, even to loopback, when another test brings up a container's network.
+NETWORK_CHANGED = "ERR_NETWORK_CHANGED"
+LOAD_ATTEMPTS = 5
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--no-proxy-server"]
 
 
@@ -41,11 +44,19 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a view in a new tab. The test fails if the page logs an error or calls another origin."""
+    from playwright.sync_api import Error
+
     pages, problems = [], []
 
     def visit(server, view="", *, grant=None, link=None, tolerate=None):
+        interrupted = []
+
         def heard(message):
-            if message.type in ("error", "warning") and not (tolerate and re.search(tolerate, message.text)):
+            if NETWORK_CHANGED in message.text:
+                interrupted.append(message.text)
+            elif message.type in ("error", "warning") and not (
+                tolerate and re.search(tolerate, message.text)
+            ):
                 problems.append(message.text)
 
         pages.append(page := browser.new_page())
@@ -56,8 +67,18 @@ def visit(browser):
         )
         if grant:
             page.add_init_script(f"sessionStorage.setItem('slotwise.grant', '{grant}')")
-        page.goto(link or f"{server.url}/#/{view}")
-        return page
+        for _ in range(LOAD_ATTEMPTS):
+            interrupted.clear()
+            try:
+                page.goto(link or f"{server.url}/#/{view}")
+            except Error as error:
+                if NETWORK_CHANGED not in error.message:
+                    raise
+            else:
+                if not interrupted:
+                    return page
+            page.goto("about:blank")
+        pytest.fail("the machine's network changed during every attempt to load the page")
 
     yield visit
     for page in pages:
