@@ -61,7 +61,7 @@ def _end(sock):
 
 
 class Star:
-    """A hub, in which this thread then lives, and a namespace for each name. The host's network is untouched."""
+    """A hub, which this thread enters, and a namespace for each name. The host's network is untouched."""
 
     def __init__(self, *names):
         self._names, self._stem = names, f"slotwise-test-{secrets.token_hex(4)}"

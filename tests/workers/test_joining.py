@@ -51,17 +51,16 @@ def test_a_link_is_refused_to_another_subject_and_to_another_protocol(mesh):
 def test_a_stream_outlasts_the_first_grant_and_a_revoked_worker_stops(mesh):
     server = mesh.server
     grant = server.grant(
-        "worker:register", "worker:heartbeat", subject={"kind": "worker", "id": "brief"}, ttl_seconds=8
+        "worker:register", "worker:heartbeat", subject={"kind": "worker", "id": "brief"}, ttl_seconds=15
     )
-    expired_at_s = time.monotonic() + 9
+    expired_at_s = time.monotonic() + 16
     with Worker(server, "brief", {"kept": ""}, args=["--token", grant["token"]]) as worker:
         eventually(lambda: chat(server, "kept").status == 200)
         stream = Streamed(server, "kept", fake=HELD).read(2)
         eventually(lambda: time.monotonic() > expired_at_s)
         worker.fake.release()
         assert stream.read().text == text(8)
-        worker.kill()
-        worker.start().joined()
+        assert json.loads((worker.folder / "data/worker/grant.json").read_text())["token"] != grant["token"]
         server.request("POST", f"/v1/grants/{grant['grant_id']}/revoke", {})
         assert worker.process.wait(30) == 1
         eventually(lambda: capacity(server, "kept") == 0)

@@ -15,14 +15,18 @@ from tests.workers.calls import body, info, once_there, placed
 
 ASK = """
 import os, sys, urllib.error, urllib.request
+url = os.environ["OPENAI_BASE_URL"] + sys.argv[1]
 for headers in {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}, {}:
-    request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + sys.argv[1], sys.argv[2].encode(), headers)
+    request = urllib.request.Request(url, sys.argv[2].encode(), headers)
     try:
         print(urllib.request.urlopen(request).read().decode())
     except urllib.error.HTTPError as refusal:
         print(refusal.code)
 """
-SERVE = "import http.server as h, sys; h.test(h.SimpleHTTPRequestHandler, port=int(sys.argv[1]), bind='127.0.0.1')"
+SERVE = """
+import http.server, sys
+http.server.test(http.server.SimpleHTTPRequestHandler, port=int(sys.argv[1]), bind="127.0.0.1")
+"""
 
 
 def test_an_op_runs_where_it_is_placed_and_its_logs_results_and_exit_code_come_back(mesh):

@@ -60,7 +60,7 @@ class Link:
         try:
             await self._closed.wait()
         finally:
-            self.close("it was closed")
+            self.close("the connection was closed")
             for pump in pumps:
                 pump.cancel()
             await asyncio.wait([*pumps, *self._serving.values()])

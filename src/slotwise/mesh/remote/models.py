@@ -47,7 +47,7 @@ class MeshModels:
         """Those that no worker serves at the moment."""
         self._catalogues: dict[Scope, Catalogue] = {}
         self._outdated = asyncio.Event()
-        self._last_trouble: str | None = None
+        self._troubles: set[str] = set()
 
     def catalogue_for(self, grant: Grant | None, /) -> Catalogue:
         if not self._models:
@@ -142,11 +142,10 @@ class MeshModels:
         try:
             complete = await self._set_resources(found)
         except SlotwiseError as error:
-            if error.message != self._last_trouble:
-                logger.warning("The scheduler did not take the workers' slots: %s", error)
-            self._last_trouble = error.message
+            self._complain(error)
             return False
-        self._last_trouble = None
+        if complete:
+            self._troubles.clear()
         return complete
 
     async def _set_resources(self, found: dict[Key, list[Source]]) -> bool:
@@ -174,16 +173,28 @@ class MeshModels:
         changed = {
             name: wanted[name] for name, was in self._published.items() if wanted.get(name, was) != was
         }
-        published = self._published  # If the pool changes meanwhile, this is no longer the one in use.
-        await asyncio.gather(
-            *(self._scheduler.register_resource(name, **new) for name, new in changed.items())
-        )
-        published.update(changed)
+        taken = await asyncio.gather(*(self._register(name, new) for name, new in changed.items()))
         self._models, self._idle, self._catalogues = dict(models), idle, {}
         left = [
             each for name, each in registered.items() if name not in wanted and offers.is_for_workers(each)
         ]
-        return all([await self._withdraw(resource) for resource in left])
+        return all([*taken, *[await self._withdraw(resource) for resource in left]])
+
+    async def _register(self, resource_id: str, settings: dict[str, Any]) -> bool:
+        """One offer that the scheduler refuses must not hold back the others."""
+        published = self._published  # If the pool changes meanwhile, this is no longer the one in use.
+        try:
+            await self._scheduler.register_resource(resource_id, **settings)
+        except SlotwiseError as error:
+            self._complain(error)
+            return False
+        published[resource_id] = settings
+        return True
+
+    def _complain(self, error: SlotwiseError) -> None:
+        if error.message not in self._troubles:
+            logger.warning("The scheduler did not take the workers' slots: %s", error)
+        self._troubles.add(error.message)
 
     async def _withdraw(self, resource: Resource) -> bool:
         """One that is still in use stays, without slots."""

@@ -34,6 +34,8 @@ class Passage:
         talking = asyncio.create_task(self._talk(talk))
         await _until_one(talking, asyncio.create_task(self.berth.fenced.wait()))
         if talking.cancelled():
+            if self.session is not None:  # Its next greeting ends whatever it still runs under the claim.
+                self.session.link.close("one of its claims was fenced")
             self.check_claim()
         return talking.result()
 
