@@ -113,10 +113,11 @@ async def test_the_error_event_of_older_builds_is_understood():
         await relayed([b'error: {"code":500,"message":"out of memory"}\n\n'])
 
 
-async def test_a_server_that_ignores_stream_still_answers():
+@pytest.mark.parametrize("content_type", ["application/json", ""])
+async def test_a_server_that_ignores_stream_still_answers(content_type):
     whole = {"choices": [{"index": 0, "message": {"role": "assistant", "content": "hi"}}], "usage": USAGE}
     relay = Relay(Chat(asking("m")), None)
-    await relay.attempt(Canned([json.dumps(whole).encode()], "application/json"), None)
+    await relay.attempt(Canned([json.dumps(whole).encode()], content_type), None)
     assert (content(relay.result()), relay.usage()) == ("hi", Usage(3, 2))
 
 
@@ -157,3 +158,12 @@ def test_tool_calls_stay_apart_however_they_are_numbered(indexes):
     assert assembler.reply()["choices"][0]["message"]["tool_calls"] == [
         {"id": name, "function": {"name": name, "arguments": "{}"}} for name in "ab"
     ]
+
+
+@pytest.mark.parametrize(
+    ("reply", "content_type", "complaint"),
+    [(b"{}", "application/json", "no choices"), (b"<html>\n\n</html>", "text/html", "base_url")],
+)
+async def test_a_reply_that_is_no_answer_is_an_error(reply, content_type, complaint):
+    with pytest.raises(RunnerError, match=complaint):
+        await Relay(Chat(asking("m")), None).attempt(Canned([reply], content_type), None)

@@ -132,5 +132,5 @@ def as_chunk(reply: Json) -> Json:
                 call["index"] = index
             choice["delta"] = delta
         choices.append(choice)
-    kind = "chat.completion.chunk" if reply.get("object") == "chat.completion" else reply.get("object")
+    kind = "chat.completion.chunk" if any("delta" in choice for choice in choices) else "text_completion"
     return {**reply, "object": kind, "choices": choices}

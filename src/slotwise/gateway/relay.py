@@ -99,8 +99,7 @@ class Relay(Work):
             if reply.status != 200:
                 return reply.status, await reply.read()
             if reply.content_type == "application/json":
-                whole = as_chunk(events.decode(await reply.read()))
-                await self._take(events.encode(whole) + events.DONE)
+                await self._take(_as_stream(await reply.read()))
                 return None
             framer, source, finished = Framer(), reply.chunks(), False
             async for data in source:
@@ -113,8 +112,10 @@ class Relay(Work):
                     finished = finished or _FINISHED.search(run) is not None
             # Not every server ends with `[DONE]`, or its last event with a blank line.
             if run := framer.feed(END).lstrip():
-                await self._take(run)
+                await self._take(_as_stream(run) if run.startswith(b"{") else run)
             if not (self._done or finished):
+                if reply.content_type == "text/html":
+                    raise RunnerError("the runner answered with a web page: check the model's base_url")
                 raise RunnerError("the runner's reply broke off before its end")
         return None
 
@@ -164,6 +165,14 @@ class Relay(Work):
                     continue
             kept.append(event)
         return END.join([*kept, b""])
+
+
+def _as_stream(reply: bytes) -> bytes:
+    """For a server that answers in one piece, whatever it is asked."""
+    whole = events.decode(reply)
+    if not (whole.get("choices") or whole.get("error")):
+        raise RunnerError("the runner's reply has no choices", code="runner_garbled")
+    return events.encode(as_chunk(whole)) + events.DONE
 
 
 def _start_of_ending(run: bytes) -> int:
