@@ -19,7 +19,7 @@ from slotwise.gateway.events import Json
 from slotwise.gateway.fields import Fields, present
 from slotwise.gateway.service import Gateway
 from slotwise.gateway.ticket import Ticket, find_model, write_ticket
-from slotwise.runners.catalogue import Model
+from slotwise.runners.catalogue import Catalogue, Model
 from slotwise.runners.progress import Progress
 from slotwise.runners.sources import require_repository
 from slotwise.server.access import caller_of, grant_of
@@ -48,7 +48,7 @@ routes = web.RouteTableDef()
 
 @contextlib.asynccontextmanager
 async def lifespan(parts: Parts) -> AsyncIterator[None]:
-    parts.gateway = Gateway(parts.scheduler, parts.models, parts.config.gateway)
+    parts.gateway = Gateway(parts.scheduler, parts.fleet.models, parts.config.gateway)
 
     async def empty_the_queue_when_stopping() -> None:
         await parts.stopping.wait()
@@ -69,7 +69,7 @@ def _inference(dialect: Callable[[Json], Exchange]) -> Callable[[web.Request], A
     async def infer(request: web.Request) -> web.StreamResponse:
         gateway = request.app[PARTS].gateway
         exchange = dialect(await read_json(request, limits.INFERENCE_BODY_BYTES))
-        ticket = _ticket(gateway, request, exchange.body)
+        ticket = _ticket(request, exchange.body)
         if isinstance(exchange, ollama.Loading) and exchange.empty:
             return json_reply(await _load_or_unload(gateway, ticket, exchange))
         delivery = Delivery(gateway, request, ticket)
@@ -91,12 +91,12 @@ for _path, _dialect in _DIALECTS.items():
 async def count_tokens(request: web.Request) -> web.Response:
     gateway = request.app[PARTS].gateway
     body = anthropic.Messages(await read_json(request, limits.INFERENCE_BODY_BYTES)).body
-    return json_reply({"input_tokens": await gateway.count_tokens(_ticket(gateway, request, body), body)})
+    return json_reply({"input_tokens": await gateway.count_tokens(_ticket(request, body), body)})
 
 
 @routes.get("/v1/models")
 async def list_models(request: web.Request) -> web.Response:
-    return json_reply(listings.model_list(request.app[PARTS].models, caller_of(request)))
+    return json_reply(listings.model_list(_catalogue(request), caller_of(request)))
 
 
 @routes.get("/v1/models/{id:.+}")
@@ -112,7 +112,7 @@ async def ollama_version(request: web.Request) -> web.Response:
 
 @routes.get("/api/tags")
 async def ollama_tags(request: web.Request) -> web.Response:
-    offered = listings.offered(request.app[PARTS].models, caller_of(request))
+    offered = listings.offered(_catalogue(request), caller_of(request))
     return json_reply({"models": [listings.ollama_tag(name, model) for name, model in offered]})
 
 
@@ -135,7 +135,7 @@ async def ollama_pull(request: web.Request) -> web.StreamResponse:
     parts, body = request.app[PARTS], await read_json(request)
     name, stream = _ollama_name(body), Fields(body).take("stream", bool) is not False
     with contextlib.suppress(SlotwiseError):
-        find_model(parts.models, name)
+        find_model(_catalogue(request), name)
         return json_reply({"status": "success"})
     require_repository(name)
     if not stream:
@@ -168,13 +168,17 @@ async def ollama_pull(request: web.Request) -> web.StreamResponse:
     return channel.outcome()
 
 
-def _ticket(gateway: Gateway, request: web.Request, body: Json) -> Ticket:
+def _catalogue(request: web.Request) -> Catalogue:
+    return request.app[PARTS].gateway.pool.catalogue_for(grant_of(request))
+
+
+def _ticket(request: web.Request, body: Json) -> Ticket:
     headers = request.headers
     agent = headers.get("X-Slotwise-Agent")
     if agent and not (agent.isprintable() and len(agent.encode()) <= limits.ID_BYTES):
         raise InvalidInput(f"X-Slotwise-Agent must be at most {limits.ID_BYTES} bytes of printable UTF-8")
     priority = headers.get("X-Slotwise-Priority") or None
-    ticket = write_ticket(gateway.pool, body, caller_of(request), priority=priority, agent=agent)
+    ticket = write_ticket(_catalogue(request), body, caller_of(request), priority=priority, agent=agent)
     ticket.lease_id = headers.get("X-Slotwise-Lease")
     if (grant := grant_of(request)) is not None and (op := grant.context):
         ticket.mission_id, ticket.execution_id = op.get("job_id"), op.get("op_id")
@@ -190,16 +194,16 @@ def _ticket(gateway: Gateway, request: web.Request, body: Json) -> Ticket:
 
 async def _load_or_unload(gateway: Gateway, ticket: Ticket, exchange: ollama.Loading) -> Json:
     if exchange.keep_alive_s != 0:
-        await gateway.pool.load(ticket.model.name, exchange.keep_alive_s, ticket.rank)
+        await gateway.pool.warm(ticket.model, ticket.rank, exchange.keep_alive_s)
         return exchange.acknowledgement("load")
     if not ticket.model.settings.pinned:
-        await gateway.pool.unload(ticket.model.name)
+        await gateway.pool.cool(ticket.model)
     return exchange.acknowledgement("unload")
 
 
 def _covered_model(request: web.Request, name: str) -> Model:
-    model = find_model(request.app[PARTS].models, name)
-    if not caller_of(request).covers(model.name):
+    model = find_model(_catalogue(request), name)
+    if not caller_of(request).covers(model.resource_id):
         raise Forbidden(f"the grant does not cover the model {model.name!r}")
     return model
 
