@@ -34,7 +34,8 @@ class Passage:
         talking = asyncio.create_task(self._talk(talk))
         await _until_one(talking, asyncio.create_task(self.berth.fenced.wait()))
         if talking.cancelled():
-            if self.session is not None:  # Its next greeting ends whatever it still runs under the claim.
+            # Only this kind of fence leaves the link up, and a new greeting ends what still runs under it.
+            if self.berth.claim.fenced == "reconciled" and self.session is not None:
                 self.session.link.close("one of its claims was fenced")
             self.check_claim()
         return talking.result()
