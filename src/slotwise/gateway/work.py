@@ -114,8 +114,9 @@ def failure(detail: Any, status: int | None = None) -> SlotwiseError:
     ]
     if members.get("type") == "exceed_context_size_error":
         return InvalidInput(
-            f"the prompt does not fit the model's context: {message}. Shorten it, or raise num_ctx in the "
-            "model's configuration",
+            # Anthropic's clients look for the words "prompt is too long", and then compact.
+            f"the prompt is too long, and does not fit the model's context: {message}. Shorten it, or raise "
+            "num_ctx in the model's configuration",
             code="context_length_exceeded",
         )
     if "input is not supported" in message:  # llama-server's 500 for an image, where the model takes none
