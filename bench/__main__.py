@@ -6,7 +6,19 @@ import importlib
 from bench import report
 from bench.harness import ROOT
 
-SUITES = ("core", "admission", "handoff", "scale", "gateway", "interactive", "affinity", "logs", "jobs", "mesh", "workers")
+SUITES = (
+    "core",
+    "admission",
+    "handoff",
+    "scale",
+    "gateway",
+    "interactive",
+    "affinity",
+    "logs",
+    "jobs",
+    "mesh",
+    "workers",
+)
 
 
 def main() -> None:

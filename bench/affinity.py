@@ -1,6 +1,6 @@
 """Would preferring the agent whose prefix is warm save prompt tokens? Counted on llama-server alone.
 
-Several agents, each with a long prefix of its own, all have a backlog, which is the best case for a preference.
+Several agents, each with a long prefix of its own, all have a backlog: the best case for a preference.
 The same requests run in order of arrival, and again with each slot keeping to its agent for a bounded run.
 """
 

@@ -5,11 +5,11 @@ import string
 import jwt
 import pytest
 
+from slotwise import limits
 from slotwise.auth import Authority, Subject, Terms
 from slotwise.auth import authority as authority_module
 from slotwise.auth import store as store_module
 from slotwise.auth.admin_token import ensure_admin_token
-from slotwise.auth.delegation import MAX_DEPTH
 from slotwise.auth.store import GrantStore
 from slotwise.errors import Forbidden, InvalidInput, NotFound, QueueFull, TooLarge, Unauthenticated
 
@@ -123,7 +123,7 @@ def test_a_delegated_grant_is_never_wider(authority, held, asked):
 def test_a_delegated_grant_inherits_what_it_leaves_out(authority):
     bounds = {"tenant_id": "t", "application_id": "app", "resources": ("team",), "max_priority": "batch"}
     grant = parent = authority.issue(terms(ttl_seconds=60, **bounds)).grant
-    for _ in range(MAX_DEPTH):
+    for _ in range(limits.DELEGATION_DEPTH):
         grant = authority.issue(terms(), parent=grant).grant
     assert {name: getattr(grant, name) for name in bounds} == bounds
     assert grant.expires_at_ms == parent.expires_at_ms

@@ -5,10 +5,11 @@ import time
 import msgspec
 import pytest
 
+from slotwise import limits
 from slotwise.auth import Authority, GrantWatch, Subject, Terms
 from slotwise.auth import watch as watch_module
 from slotwise.errors import QueueFull, Unauthenticated
-from slotwise.mesh.enrolment import FORGIVE_S, WRONG_SECRETS, Enrolment
+from slotwise.mesh.enrolment import FORGIVE_S, Enrolment
 from slotwise.mesh.messages import Join
 from slotwise.mesh.settings import MeshSettings
 from tests.mesh.rig import SECRET, WORKER, until
@@ -133,7 +134,7 @@ async def test_wrong_secrets_are_slowed_by_address_and_a_right_one_gets_no_hint(
     def join(secret, peer="192.0.2.1", known=SECRET):
         return office.enrolment.join(Join("a", secret), MeshSettings(join_secret=known), peer)
 
-    for _ in range(WRONG_SECRETS):
+    for _ in range(limits.WRONG_SECRETS):
         with pytest.raises(Unauthenticated):
             await join(SECRET[:-1])
     with pytest.raises(QueueFull):

@@ -10,8 +10,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from slotwise import Scheduler
-from slotwise.server.routes.metrics import MAX_RESOURCES
+from slotwise import Scheduler, limits
 from tests.operations.programs import ROOT, require
 from tests.support.server import Server, eventually
 
@@ -233,8 +232,8 @@ def test_all_workers_are_counted_and_nothing_falls_when_they_are_replaced(pair):
 
 def test_series_are_bounded_and_configured_resources_come_first(pair):
     with Scheduler(pair.data_dir) as scheduler:
-        for number in range(MAX_RESOURCES + 10):
+        for number in range(limits.METRIC_RESOURCES + 10):
             scheduler.register_resource(f"extra-{number}", capacity=1)
     now = Scrape(pair)
-    assert (len(now.values_of("resource")), now("resources_omitted")) == (MAX_RESOURCES, 11)
+    assert (len(now.values_of("resource")), now("resources_omitted")) == (limits.METRIC_RESOURCES, 11)
     assert "zebra" in now.values_of("resource")

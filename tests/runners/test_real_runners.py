@@ -149,7 +149,7 @@ def test_a_template_gets_its_tokens_and_users_text_stays_text(tmp_path):
     ],
 )
 def test_a_template_stays_in_its_sandbox(tmp_path, monkeypatch, text, complaint):
-    monkeypatch.setattr(prompt, "RENDER_S", 0.05 if complaint == "too long" else 60)
+    monkeypatch.setattr("slotwise.limits.TEMPLATE_RENDER_S", 0.05 if complaint == "too long" else 60)
     with pytest.raises(InvalidInput, match=complaint):
         template(tmp_path, text).render([], {})
 

@@ -5,11 +5,11 @@ import itertools
 from collections import deque
 from typing import Final
 
-from slotwise.limits import KIB, MIB
+from slotwise import limits
+from slotwise.limits import KIB
 from slotwise.mesh.link.messages import Gap, Output, Progress, Update
 from slotwise.mesh.link.stream import LinkLost
 
-KEPT_BYTES: Final = 32 * MIB
 BATCH_BYTES: Final = 64 * KIB
 _OVERHEAD_BYTES: Final = 128
 
@@ -17,7 +17,7 @@ _OVERHEAD_BYTES: Final = 128
 class Outbox:
     """An op is never made to wait. Beyond the limit its output is dropped, and a `Gap` says so."""
 
-    def __init__(self, limit_bytes: int = KEPT_BYTES) -> None:
+    def __init__(self, limit_bytes: int = limits.UNSENT_OUTPUT_BYTES) -> None:
         self._limit_bytes = limit_bytes
         self._items: deque[Update] = deque()
         self._first = 0

@@ -1,8 +1,8 @@
 """What a worker says of itself."""
 
-from slotwise import __version__
+from slotwise import __version__, limits
 from slotwise.mesh.link.messages import HOST_PROCESSES
-from slotwise.mesh.records import CONCURRENCY, INFERENCE, Capacity, OfferedModel, Registration, amounts
+from slotwise.mesh.records import INFERENCE, Capacity, OfferedModel, Registration, amounts
 from slotwise.mesh.settings import WorkerSettings
 from slotwise.runners.system import SystemInfo
 
@@ -37,7 +37,7 @@ def describe(
         workload_kinds=tuple(kind for kind, accepted in accepts.items() if accepted),
         resource_profile=detected | amounts(settings.resource_profile, "resource_profile"),
         labels=settings.labels,
-        capacity=Capacity(min(max_ops + sum(model.slots for model in models), CONCURRENCY)),
+        capacity=Capacity(min(max_ops + sum(model.slots for model in models), limits.WORKER_CONCURRENCY)),
         models=models,
         max_ops=max_ops,
     )

@@ -17,7 +17,6 @@ from slotwise.errors import Forbidden, InvalidInput, NotFound, Unauthenticated
 
 CACHED_VERDICTS: Final = 10_000
 PAGE: Final = 100
-MAX_PAGE: Final = 1_000
 LOOK_INTERVAL_MS: Final = 200
 """How long a revocation in another process can go unnoticed."""
 CLOCK_SLACK_MS: Final = 300_000

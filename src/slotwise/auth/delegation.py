@@ -1,16 +1,15 @@
 """The rule that a delegated grant is never wider than its parent."""
 
-from typing import Final, TypeVar
+from typing import TypeVar
 
 import msgspec
 
+from slotwise import limits
 from slotwise.auth.grant import Grant, Priority, Subject, Terms
 from slotwise.core.caller import BATCH_BASE
 from slotwise.errors import Forbidden
 
 T = TypeVar("T")
-
-MAX_DEPTH: Final = 8
 
 
 def within(parent: Grant, terms: Terms) -> Terms:
@@ -27,8 +26,10 @@ def within(parent: Grant, terms: Terms) -> Terms:
         raise Forbidden(
             f"a delegated grant cannot be wider than its parent: {excess}", code="wider_than_parent"
         )
-    if len(parent.ancestors) >= MAX_DEPTH:
-        raise Forbidden(f"grants can be delegated at most {MAX_DEPTH} deep", code="delegation_too_deep")
+    if len(parent.ancestors) >= limits.DELEGATION_DEPTH:
+        raise Forbidden(
+            f"grants can be delegated at most {limits.DELEGATION_DEPTH} deep", code="delegation_too_deep"
+        )
     return terms
 
 

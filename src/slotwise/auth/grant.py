@@ -11,7 +11,6 @@ from slotwise.core.caller import Caller
 from slotwise.documents import nearest
 from slotwise.errors import InvalidInput
 
-MAX_TTL_S: Final = 10 * 365 * 86_400
 DEFAULT_TTL_S: Final = 30 * 86_400
 LATEST_START_MS: Final = 10**14
 
@@ -72,8 +71,8 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
                 _check_name(field, name)
         for resource in self.resources or ():
             _check_name("each of resources", resource)
-        if not 0 < self.ttl_seconds <= MAX_TTL_S:
-            raise InvalidInput(f"ttl_seconds must be above 0 and at most {MAX_TTL_S} (ten years)")
+        if not 0 < self.ttl_seconds <= limits.GRANT_TTL_S:
+            raise InvalidInput(f"ttl_seconds must be above 0 and at most {limits.GRANT_TTL_S} (ten years)")
 
     @classmethod
     def from_wire(cls, fields: dict[str, Any]) -> Self:

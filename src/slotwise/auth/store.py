@@ -7,13 +7,12 @@ from typing import Any, Final
 
 import msgspec
 
+from slotwise import limits
 from slotwise.auth.grant import Grant
 from slotwise.auth.tokens import Key
 from slotwise.errors import QueueFull
 from slotwise.ledger.environment import Environment
 
-MAX_DELEGATED: Final = 100_000
-"""Past this many stored grants, only `admin.token` can issue more."""
 SWEEP_BATCH: Final = 256
 
 _ISSUER, _GENERATION = b"issuer", b"generation"
@@ -68,9 +67,9 @@ class GrantStore:
     def add(self, grant: Grant) -> None:
         with self._environment.write() as txn:
             self._sweep(txn, grant.issued_at_ms)
-            if grant.ancestors and txn.stat(self._table("grants"))["entries"] >= MAX_DELEGATED:
+            if grant.ancestors and txn.stat(self._table("grants"))["entries"] >= limits.STORED_GRANTS:
                 raise QueueFull(
-                    f"the limit of {MAX_DELEGATED} unexpired grants is reached; issue shorter ones",
+                    f"the limit of {limits.STORED_GRANTS} unexpired grants is reached; issue shorter ones",
                     code="too_many_grants",
                 )
             self._put(txn, Record(grant))

@@ -14,8 +14,6 @@ from slotwise import limits
 from slotwise.auth.grant import Grant
 from slotwise.errors import TooLarge, Unauthenticated
 
-# Servers and proxies commonly refuse a header line above 8 KiB.
-TOKEN_BYTES: Final = 7 * limits.KIB
 ALGORITHM: Final = "EdDSA"
 
 _JWS: Final = jwt.PyJWS(algorithms=[ALGORITHM])
@@ -60,8 +58,10 @@ def sign(grant: Grant, key: Key) -> str:
     for field, claim in _TIME_CLAIMS.items():
         claims[claim] = claims.pop(field) / 1000
     token = _JWS.encode(msgspec.json.encode(claims), key.signer, ALGORITHM, {"kid": key.key_id})
-    if len(token) > TOKEN_BYTES:
-        raise TooLarge(f"the grant would be {len(token)} bytes, above {TOKEN_BYTES}; list fewer resources")
+    if len(token) > limits.TOKEN_BYTES:
+        raise TooLarge(
+            f"the grant would be {len(token)} bytes, above {limits.TOKEN_BYTES}; list fewer resources"
+        )
     return token
 
 
@@ -74,7 +74,7 @@ class Signed(msgspec.Struct):
 
 
 def key_id_of(token: str) -> str:
-    if len(token) > TOKEN_BYTES or not token.isascii():
+    if len(token) > limits.TOKEN_BYTES or not token.isascii():
         raise invalid()
     try:
         return str(_JWS.get_unverified_header(token).get("kid"))

@@ -11,10 +11,10 @@ from urllib.parse import quote
 import click
 import msgspec
 
+from slotwise import limits
 from slotwise.auth import Authority, Terms
 from slotwise.auth.admin_token import ensure_admin_token
-from slotwise.auth.authority import MAX_PAGE
-from slotwise.auth.grant import CAPABILITIES, MAX_TTL_S
+from slotwise.auth.grant import CAPABILITIES
 from slotwise.cli.options import json_option, print_json, print_table, printable, server_options
 from slotwise.errors import InvalidInput
 from slotwise.paths import default_data_dir
@@ -38,7 +38,9 @@ class OverHttp:
         return self._request("POST", "/v1/grants", json=msgspec.to_builtins(terms))
 
     def page(self, tenant_id: str | None, after: str) -> Json:
-        query = {"after": after, "limit": str(MAX_PAGE)} | ({"tenant_id": tenant_id} if tenant_id else {})
+        query = {"after": after, "limit": str(limits.GRANTS_PAGE)} | (
+            {"tenant_id": tenant_id} if tenant_id else {}
+        )
         return self._request("GET", "/v1/grants", params=query)
 
     def revoke(self, grant_id: str) -> Json:
@@ -60,7 +62,7 @@ class OnDisk:
 
     def page(self, tenant_id: str | None, after: str) -> Json:
         with self._existing() as authority:
-            return authority.list(tenant_id=tenant_id, after=after, limit=MAX_PAGE)
+            return authority.list(tenant_id=tenant_id, after=after, limit=limits.GRANTS_PAGE)
 
     def revoke(self, grant_id: str) -> Json:
         with self._existing() as authority:
@@ -184,7 +186,7 @@ def revoke(grants: Grants, grant_id: str, as_json: bool) -> None:
 def rotate(grants: Grants, grace: str | None, as_json: bool) -> None:
     """Sign with a new key from now on. Earlier grants keep working."""
     grace_s = None if grace is None else float(parse_duration(grace))
-    if grace_s is not None and not 0 <= grace_s <= MAX_TTL_S:
+    if grace_s is not None and not 0 <= grace_s <= limits.GRANT_TTL_S:
         raise InvalidInput("--grace must be between zero and ten years")
     rotated = grants.rotate(grace_s)
     if as_json:

@@ -17,8 +17,6 @@ from slotwise.documents import read_text
 from slotwise.errors import InvalidInput, TooLarge
 from slotwise.mesh.settings import JOIN_SECRET_VARIABLE
 
-SECRET_FILE_BYTES: Final = 4 * limits.KIB
-
 _LISTS: Final = ("cors_origins", "allowed_hosts")
 _PATHS: Final = ("data_dir", "tls_cert", "tls_key")
 
@@ -78,7 +76,7 @@ def _with_join_secret(config: Config, environ: Mapping[str, str]) -> Config:
     secret = environ.get(JOIN_SECRET_VARIABLE, "").strip() or (mesh.join_secret or "").strip()
     if not secret and mesh.join_secret_file is not None:
         try:
-            secret = read_text(mesh.join_secret_file, SECRET_FILE_BYTES).strip()
+            secret = read_text(mesh.join_secret_file, limits.SECRET_FILE_BYTES).strip()
         except (InvalidInput, TooLarge) as error:
             raise BadSetting(key, error.message) from None
         if not secret:

@@ -7,6 +7,7 @@ from typing import Annotated, Final, Literal
 import msgspec
 from msgspec import Meta, field
 
+from slotwise import limits
 from slotwise.admission.types import Policy, ResourceSettings
 from slotwise.gateway.settings import GatewaySettings
 from slotwise.jobs.settings import JobSettings
@@ -14,8 +15,6 @@ from slotwise.mesh.settings import MeshSettings, WorkerSettings
 from slotwise.paths import default_data_dir
 from slotwise.runners.settings import ModelSettings, RunnerSettings
 from slotwise.units import Seconds
-
-MAX_WORKERS: Final = 64
 
 _ORIGIN: Final = re.compile(r"\*|null|[A-Za-z][\w+.-]*://[^/\s]+/?")
 
@@ -26,7 +25,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     data_dir: Path = field(default_factory=default_data_dir)
     durability: Literal["disk", "process"] | None = None
     """None adopts what the ledger has, which for a new one is `disk`."""
-    workers: Annotated[int, Meta(ge=1, le=MAX_WORKERS)] = 1
+    workers: Annotated[int, Meta(ge=1, le=limits.SERVER_PROCESSES)] = 1
     require_auth: bool = False
     cors_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()

@@ -11,8 +11,6 @@ from slotwise import limits
 from slotwise.documents import read_text
 from slotwise.errors import InvalidInput
 
-FILE_BYTES: Final = 4 * limits.MIB
-
 KeyPath = tuple[str, ...]
 
 _KEY: Final = r"""(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')"""
@@ -39,7 +37,7 @@ _HINTS: Final = (
 class TomlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._text = read_text(path, FILE_BYTES)
+        self._text = read_text(path, limits.CONFIG_FILE_BYTES)
         try:
             self.values: dict[str, Any] = tomllib.loads(self._text)
         except tomllib.TOMLDecodeError as error:

@@ -5,12 +5,11 @@ from typing import Any, Final
 
 import orjson
 
+from slotwise import limits
 from slotwise.errors import RunnerError
-from slotwise.limits import MIB
 
 Json = dict[str, Any]
 
-EVENT_BYTES: Final = 64 * MIB
 END: Final = b"\n\n"
 DONE: Final = b"data: [DONE]\n\n"
 
@@ -35,8 +34,8 @@ class Framer:
         pending += data
         cut = pending.rfind(END, searched)
         if cut < 0:
-            if len(pending) > EVENT_BYTES:
-                raise RunnerError(f"the runner sent an event of more than {EVENT_BYTES} bytes")
+            if len(pending) > limits.STREAM_EVENT_BYTES:
+                raise RunnerError(f"the runner sent an event of more than {limits.STREAM_EVENT_BYTES} bytes")
             return b""
         events = bytes(pending[: cut + 2])
         del pending[: cut + 2]

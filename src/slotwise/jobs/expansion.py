@@ -1,9 +1,10 @@
 """From an op as it was written to the `args` that its provider gets."""
 
-from typing import Any, Final
+from typing import Any
 
 import msgspec
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.jobs.arguments import VRAM_GIB, Args, ChatArgs, ChatCalls
 from slotwise.jobs.definition import ARGS_OF, Op
@@ -23,8 +24,6 @@ from slotwise.jobs.reading import Reader
 from slotwise.jobs.shell import fill_script
 from slotwise.jobs.shell_syntax import script_index
 from slotwise.jobs.validation import check_args
-
-CHAT_CALLS: Final = 100_000
 
 _LISTS = ("volumes", "resources", "messages")
 _OBJECTS = ("env", "authentication")
@@ -143,8 +142,8 @@ def _chat_calls(plan: Plan, op: Op, lookup: Lookup) -> ChatCalls:
         {key: template.pop(key) for key in ("for_each", "priority") if key in template}, expander
     )
     items = once.pop("for_each", []) if "for_each" in op.args else [None]
-    if len(items) > CHAT_CALLS:
-        raise InvalidInput(f"for_each has {len(items)} items, and the limit is {CHAT_CALLS}")
+    if len(items) > limits.CHAT_CALLS:
+        raise InvalidInput(f"for_each has {len(items)} items, and the limit is {limits.CHAT_CALLS}")
     requests = []
     for item in items:  # noqa: B007 (the lookup reads it)
         request = _checked(op, expand_args(template, expander))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from slotwise import limits
 from slotwise.auth import Authority, Subject, Terms
-from slotwise.auth.grant import MAX_TTL_S
 from slotwise.jobs.arguments import Priority
 from slotwise.jobs.providers.choice import Providers
 from slotwise.jobs.settings import JobSettings
@@ -50,7 +50,7 @@ class Facilities:
         terms = Terms(
             subject=owner.subject if owner else Subject("workload", job.job_id),
             capabilities=("inference",),
-            ttl_seconds=MAX_TTL_S,
+            ttl_seconds=limits.GRANT_TTL_S,
             default_priority=priority,
         )
         # admin.token is replaced from time to time, which must not cut off a running job.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Final
 
+from slotwise import limits
 from slotwise.jobs.arguments import HttpCheck, RunArgs, WebSocketCheck
 from slotwise.jobs.messages import Ready, Report, Unhealthy
 from slotwise.jobs.problems import show
@@ -15,8 +16,6 @@ if TYPE_CHECKING:
 
 FIRST_PAUSE_S: Final = 0.01
 LONGEST_PAUSE_S: Final = 0.5
-PROBE_TIMEOUT_S: Final = 60.0
-"""Long, since a check may be a whole model call."""
 FAILURES_IN_A_ROW: Final = 3
 FORWARDER_WAIT_S: Final = 0.25
 
@@ -77,10 +76,10 @@ class HealthWatch:
         """What is wrong, if anything."""
         host, port = self._address.ports.get(port, (self._address.ip, port))
         try:
-            async with asyncio.timeout(PROBE_TIMEOUT_S):
+            async with asyncio.timeout(limits.HEALTH_PROBE_S):
                 return await (self._connect(host, port) if check is None else _ask(host, port, check))
         except TimeoutError:
-            return f"no answer within {PROBE_TIMEOUT_S:g} s"
+            return f"no answer within {limits.HEALTH_PROBE_S:g} s"
         except OSError:
             return "it does not accept connections"
 

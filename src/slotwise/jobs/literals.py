@@ -10,12 +10,11 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.jobs.problems import Path, show
-from slotwise.limits import ID_BYTES, INFERENCE_BODY_BYTES
+from slotwise.limits import ID_BYTES
 from slotwise.units import format_size
-
-EXPANDED_CHARS: Final = INFERENCE_BODY_BYTES
 
 LITERAL: Final = re.compile(r"%%((?:ops|global|item)\.[^%\n]+|item)%%")
 SPREAD: Final = "__spread__"
@@ -101,7 +100,7 @@ class Expander:
 
     def __init__(self, lookup: Lookup) -> None:
         self.lookup = lookup
-        self._chars_left = EXPANDED_CHARS
+        self._chars_left = limits.EXPANDED_CHARS
 
     def text(self, text: str) -> str:
         return self._spend(LITERAL.sub(lambda match: self.text_of(match[1]), text))
@@ -165,7 +164,9 @@ class Expander:
     def _spend(self, text: str) -> str:
         self._chars_left -= len(text)
         if self._chars_left < 0:
-            raise InvalidInput(f"the op's literals expand past the limit of {format_size(EXPANDED_CHARS)}")
+            raise InvalidInput(
+                f"the op's literals expand past the limit of {format_size(limits.EXPANDED_CHARS)}"
+            )
         return text
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 
 SHOWN_CHARS: Final = 60
-LISTED_PROBLEMS: Final = 200
 
 Path = tuple[str | int, ...]
 _BARE_KEY = re.compile(r"[\w$-]+")
@@ -37,14 +37,14 @@ class InvalidDefinition(InvalidInput):
     def __init__(self, name: str, problems: Sequence[Problem], warnings: Sequence[Problem] = ()) -> None:
         self.problems, self.warnings = list(problems), list(warnings)
         lines = [f"{name} has {len(problems)} problem{'s' * (len(problems) != 1)}:"]
-        lines += [f"  {problem}" for problem in problems[:LISTED_PROBLEMS]]
-        if len(problems) > LISTED_PROBLEMS:
-            lines.append(f"  and {len(problems) - LISTED_PROBLEMS} more")
+        lines += [f"  {problem}" for problem in problems[: limits.LISTED_PROBLEMS]]
+        if len(problems) > limits.LISTED_PROBLEMS:
+            lines.append(f"  and {len(problems) - limits.LISTED_PROBLEMS} more")
         super().__init__("\n".join(lines))
 
     def to_wire(self) -> dict[str, Any]:
         wire = super().to_wire()
-        wire["error"]["problems"] = [problem.to_wire() for problem in self.problems[:LISTED_PROBLEMS]]
+        wire["error"]["problems"] = [problem.to_wire() for problem in self.problems[: limits.LISTED_PROBLEMS]]
         return wire
 
 

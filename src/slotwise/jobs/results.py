@@ -8,20 +8,12 @@ from typing import Final
 
 import regex
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.jobs.definition import ResultRule
 from slotwise.jobs.problems import show
-from slotwise.limits import MIB
 from slotwise.units import format_size
 
-RESULTS_PER_OP: Final = 256
-RESULT_BYTES: Final = 16 * MIB
-"""Of all the results of one op, counting 8 more for each value."""
-MATCHED_LINE_BYTES: Final = MIB
-PATTERN_SIZE: Final = 100_000
-"""With its counted repeats written out, as the compiler does."""
-MATCH_CPU_S: Final = 0.25
-"""For one read of output. Matching runs on the event loop, so this bounds how long a pattern can hold it."""
 MATCH_CPU_PER_LINE_S: Final = 10e-6
 
 _PATTERN_TOKEN = re.compile(
@@ -35,8 +27,10 @@ _ALTERNATIVE_OR_FLAG = re.compile(r"\||\(\?[-a-zA-Z#]|\(\*")
 
 @lru_cache(maxsize=1024)
 def compile_pattern(pattern: str) -> "regex.Pattern[str]":
-    if len(pattern) > PATTERN_SIZE or _unrolled_size(pattern) > PATTERN_SIZE:
-        raise InvalidInput(f"the pattern is too large: with its repeats it passes {PATTERN_SIZE} items")
+    if len(pattern) > limits.PATTERN_SIZE or _unrolled_size(pattern) > limits.PATTERN_SIZE:
+        raise InvalidInput(
+            f"the pattern is too large: with its repeats it passes {limits.PATTERN_SIZE} items"
+        )
     try:
         return regex.compile(pattern)
     except (regex.error, RecursionError, OverflowError, ValueError, KeyError) as error:
@@ -49,7 +43,7 @@ def _unrolled_size(pattern: str) -> int:
         if token[0] == "(":
             sizes.append(0)
         elif token[1]:
-            repeated = min(last * max(int(token[1]), 1), PATTERN_SIZE + 1)
+            repeated = min(last * max(int(token[1]), 1), limits.PATTERN_SIZE + 1)
             sizes[-1] += repeated - last
             last = repeated
         else:
@@ -79,7 +73,7 @@ class Matcher:
             for name, rule in rules.items()
         ]
         self._unfinished = {stream: bytearray() for rule in rules.values() for stream in rule.streams}
-        self._bytes_left = RESULT_BYTES
+        self._bytes_left = limits.RESULT_BYTES
 
     def feed(self, stream: str, chunk: bytes) -> None:
         if (unfinished := self._unfinished.get(stream)) is None:  # type: ignore[call-overload]
@@ -90,7 +84,7 @@ class Matcher:
         end = max(unfinished.rfind(b"\n", searched), unfinished.rfind(b"\r", searched, -1)) + 1
         text = unfinished[:end].decode(errors="replace")
         del unfinished[:end]
-        del unfinished[MATCHED_LINE_BYTES:]
+        del unfinished[limits.MATCHED_LINE_BYTES :]
         if "\r" in text:  # Each frame of a progress bar is a line, as in the logs.
             text = _RETURNS.sub("\n", _LEADING_RETURNS.sub("", text))
         if text:
@@ -102,7 +96,7 @@ class Matcher:
             self.feed(stream, b"\n")
 
     def _match(self, stream: str, lines: list[str]) -> None:
-        budget_s = MATCH_CPU_S + MATCH_CPU_PER_LINE_S * len(lines) * len(self._rules)
+        budget_s = limits.MATCH_CPU_S + MATCH_CPU_PER_LINE_S * len(lines) * len(self._rules)
         # CPU time is fair on a busy machine, but costs a system call: the cheap clock says when to ask.
         look_at, deadline = time.monotonic() + budget_s, time.thread_time() + budget_s
         for name, pattern, required, streams, values in self._rules:
@@ -112,12 +106,14 @@ class Matcher:
                 for line in (line for line in lines if required in line):
                     if time.monotonic() > look_at and time.thread_time() > deadline:
                         raise TimeoutError
-                    if match := pattern.search(line, timeout=MATCH_CPU_S):
+                    if match := pattern.search(line, timeout=limits.MATCH_CPU_S):
                         found = (match[0], *match.groups(""))
                         values += found
                         self._bytes_left -= sum(map(len, found)) + 8 * len(found)
                         if self._bytes_left < 0:
-                            raise self._give_up(name, f"passes the limit of {format_size(RESULT_BYTES)}")
+                            raise self._give_up(
+                                name, f"passes the limit of {format_size(limits.RESULT_BYTES)}"
+                            )
             except (TimeoutError, MemoryError):
                 raise self._give_up(name, "has a pattern that takes too long; simplify it") from None
 

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import msgspec
 
+from slotwise import limits
 from slotwise.auth import Grant
 from slotwise.errors import Conflict, NotFound, QueueFull, SlotwiseError, Unavailable
 from slotwise.jobs.driver import Driver
@@ -18,7 +19,6 @@ from slotwise.jobs.plan import Plan
 from slotwise.jobs.problems import show
 from slotwise.jobs.store import JobRecord, new_job_id
 
-RUNNING_JOBS: Final = 500
 SWEEP_INTERVAL_S: Final = 60.0
 
 logger = logging.getLogger(__name__)
@@ -63,9 +63,9 @@ class JobService:
     ) -> tuple[Driver, bool]:
         """The job, and whether it is new. It is stored before it starts."""
         check_may_run(grant, plan)
-        if len(self._drivers) >= RUNNING_JOBS:
+        if len(self._drivers) >= limits.RUNNING_JOBS:
             raise QueueFull(
-                f"{RUNNING_JOBS} jobs are running, which is the limit; try again", code="too_many_jobs"
+                f"{limits.RUNNING_JOBS} jobs are running, which is the limit; try again", code="too_many_jobs"
             )
         definition = msgspec.json.encode(plan.definition)
         record = JobRecord(

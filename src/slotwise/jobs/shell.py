@@ -9,13 +9,12 @@ import shlex
 from collections.abc import Callable
 from typing import Final
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.jobs.literals import LITERAL
 from slotwise.jobs.shell_syntax import HOLE, Place, places
 
 VARIABLE_PREFIX: Final = "SLOTWISE_TEXT_"
-NESTED_SHELLS: Final = 8
-RESULTS_PER_SCRIPT: Final = 1_000
 REREAD_CHARS: Final = 250_000
 """The script of a nested shell is read again for each result in it, and on the event loop."""
 
@@ -49,8 +48,10 @@ def fill_script(script: str, text_of: Callable[[str], str], variables: dict[str,
         raise InvalidInput("a command cannot have a NUL character in it")
     if not results:
         return outline
-    if len(results) > RESULTS_PER_SCRIPT:
-        raise InvalidInput(f"the script reads {len(results)} results, and the limit is {RESULTS_PER_SCRIPT}")
+    if len(results) > limits.RESULTS_PER_SCRIPT:
+        raise InvalidInput(
+            f"the script reads {len(results)} results, and the limit is {limits.RESULTS_PER_SCRIPT}"
+        )
     pieces = outline.split(HOLE)
     filled, reread_chars = pieces[:1], 0
     for (literal, text), place, after in zip(results, places(outline), pieces[1:], strict=True):
@@ -85,8 +86,8 @@ def _spell(
         spelled = text.strip()
     elif inner is not None and (inner or not _WORD_END.match(after)):
         # The reference has to pass through this shell unexpanded, or the next would parse the text.
-        if depth == NESTED_SHELLS:
-            raise InvalidInput(f"{literal} is inside more than {NESTED_SHELLS} nested shells")
+        if depth == limits.NESTED_SHELLS:
+            raise InvalidInput(f"{literal} is inside more than {limits.NESTED_SHELLS} nested shells")
         *_, inner_place = places(inner + HOLE + after.partition("\n")[0])
         spelled = _spell(inner_place, after, literal, text, variables, depth + 1)
         if inner_place.contexts[-1].startswith("<<"):

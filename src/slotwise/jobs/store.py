@@ -25,13 +25,13 @@ from typing import IO, Any, Final
 
 import msgspec
 
+from slotwise import limits
 from slotwise.auth import Grant
 from slotwise.errors import Conflict, StorageError
 from slotwise.jobs.definition import Definition
 from slotwise.jobs.states import JobState, OpState
 from slotwise.ledger.environment import Environment
 
-EVENTS_KEPT: Final = 100_000
 PAUSE_S: Final = 0.02
 """Between commits that nobody waits for."""
 RETRY_S: Final = 1.0
@@ -247,8 +247,8 @@ class JobStore:
             for job_id, last_event, rows in snapshots:
                 for table, key, value in rows:
                     txn.put(key, value, db=tables[table])
-                if last_event > EVENTS_KEPT:
-                    _delete_below(txn.cursor(tables["events"]), job_id, last_event - EVENTS_KEPT)
+                if last_event > limits.JOB_EVENTS_KEPT:
+                    _delete_below(txn.cursor(tables["events"]), job_id, last_event - limits.JOB_EVENTS_KEPT)
 
 
 def _snapshot(changes: _Changes) -> tuple[str, int, list[tuple[str, bytes, bytes]]]:

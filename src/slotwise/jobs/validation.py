@@ -10,6 +10,7 @@ from unicodedata import normalize
 
 import msgspec
 
+from slotwise import limits
 from slotwise.errors import InvalidInput, TooLarge
 from slotwise.jobs.arguments import ChatArgs, ContainerArgs, ProcessArgs, Resource
 from slotwise.jobs.definition import ARGS_OF, Definition, ExecutionRules, Op
@@ -18,13 +19,12 @@ from slotwise.jobs.plan import Plan, has_fixed_address, is_service
 from slotwise.jobs.problems import InvalidDefinition, Path, Problem, show
 from slotwise.jobs.providers.container.fetchable import unfetchable
 from slotwise.jobs.reading import Reader
-from slotwise.jobs.results import RESULTS_PER_OP, compile_pattern
+from slotwise.jobs.results import compile_pattern
 from slotwise.jobs.slips import find_slips
 from slotwise.jobs.source import Source, parse
 from slotwise.limits import JOB_DEFINITION_BYTES, JOB_OPS
 
 GLOBALS: Final = ("job", "host", "project", "version", "frps_address")
-EXPOSED_PORTS: Final = 1_024
 NAMED_IN_CYCLE: Final = 20
 
 _HOMES: Final[dict[type[msgspec.Struct], str]] = {
@@ -82,8 +82,8 @@ def check_args(op_type: str, args: Mapping[str, Any]) -> Iterator[tuple[Path, st
                 else:
                     yield path, f"{show(port)} is not a rising range of ports from 1 to 65535"
             count += 1
-        if count > EXPOSED_PORTS:
-            yield ("expose",), f"has {count} ports, and the limit is {EXPOSED_PORTS}"
+        if count > limits.EXPOSED_PORTS:
+            yield ("expose",), f"has {count} ports, and the limit is {limits.EXPOSED_PORTS}"
     for index, resource in enumerate(_listed(args, "resources") if op_type == "container/run" else ()):
         if resource.get("type") == "S3" and not any(map(resource.get, ("url", "bucket", "buckets"))):
             yield ("resources", index), "needs `url`, `bucket` or `buckets`"
@@ -182,8 +182,8 @@ class _Checker(Reader):
         return args
 
     def _check_results(self, results: dict[str, Any], path: Path) -> None:
-        if len(results) > RESULTS_PER_OP:
-            self.report(path, f"has {len(results)} patterns, and the limit is {RESULTS_PER_OP}")
+        if len(results) > limits.RESULTS_PER_OP:
+            self.report(path, f"has {len(results)} patterns, and the limit is {limits.RESULTS_PER_OP}")
             return
         for name, rule in results.items():
             try:

@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
+from slotwise import limits
 from slotwise.auth import Grant
 from slotwise.errors import Conflict
 from slotwise.mesh import lifecycle, permissions
-from slotwise.mesh.records import CONCURRENCY, Actor, Capacity, Heartbeat, Registration, Worker
+from slotwise.mesh.records import Actor, Capacity, Heartbeat, Registration, Worker
 
 
 def register(worker: Worker, registration: Registration, grant: Grant, now_ms: int) -> None:
@@ -59,7 +60,7 @@ def recover(worker: Worker, by: Actor, *, restored: bool) -> None:
 def settle(worker: Worker) -> None:
     """Derives what follows from the claims."""
     worker.capacity = Capacity(
-        worker.capacity.concurrency, min(len(worker.claims) + worker.own_load, CONCURRENCY)
+        worker.capacity.concurrency, min(len(worker.claims) + worker.own_load, limits.WORKER_CONCURRENCY)
     )
     worker.lifecycle = lifecycle.settled(worker)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Final
 
+from slotwise import limits
 from slotwise.auth import Authority, Grant, IssuedGrant, Subject, Terms
 from slotwise.auth.grant import WORKER_CAPABILITY_PREFIX
 from slotwise.errors import QueueFull, StorageError, Unauthenticated
@@ -16,9 +17,8 @@ from slotwise.mesh.permissions import BOUND_NAME, MANAGE
 from slotwise.mesh.settings import MeshSettings
 
 JOINED_TTL_S: Final = 86_400
-WRONG_SECRETS: Final = 10
-"""From one address in a row. After that it gets one more try for each `FORGIVE_S`."""
 FORGIVE_S: Final = 6.0
+"""An address that has used up its wrong secrets gets one more try this often."""
 REMEMBERED_PEERS: Final = 1_024
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Enrolment:
         key = peer if peer in self._forgiven_at or len(self._forgiven_at) < REMEMBERED_PEERS else None
         forgiven_at = max(self._forgiven_at.get(key, now), now)
         # Before comparing, or the difference between this refusal and success would still answer a guess.
-        if forgiven_at - now > (WRONG_SECRETS - 1) * FORGIVE_S:
+        if forgiven_at - now > (limits.WRONG_SECRETS - 1) * FORGIVE_S:
             message = f"too many wrong join secrets came from this address; try again in {FORGIVE_S:.0f} s"
             raise QueueFull(message, code="too_many_attempts")
         if secret is None or not hmac.compare_digest(_digest(shown.strip()), _digest(secret)):

@@ -6,8 +6,9 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 
+from slotwise import limits
 from slotwise.errors import Conflict, InvalidInput, NotFound, QueueFull
-from slotwise.mesh.records import TENANT_POOLS, PoolDefinition, WorkerPool
+from slotwise.mesh.records import PoolDefinition, WorkerPool
 from slotwise.mesh.store import MeshStore
 
 
@@ -40,8 +41,10 @@ class Pools:
         pool_id = definition.pool_id or f"p-{time.time_ns() // 1000:013x}{secrets.token_hex(2)}"
         pool = _pool(definition, tenant_id, pool_id, definition.created_at or time.time_ns() // 1_000_000)
         async with self._changing:
-            if len(self._by_tenant.get(tenant_id, ())) >= TENANT_POOLS:
-                raise QueueFull(f"a tenant can have at most {TENANT_POOLS} pools", code="too_many_pools")
+            if len(self._by_tenant.get(tenant_id, ())) >= limits.TENANT_POOLS:
+                raise QueueFull(
+                    f"a tenant can have at most {limits.TENANT_POOLS} pools", code="too_many_pools"
+                )
             self._check_free(tenant_id, pool.pool_id)
             self._check_free(tenant_id, pool.name)
             await self._commit(tenant_id, pool_id, pool)

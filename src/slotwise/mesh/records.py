@@ -11,12 +11,6 @@ from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.units import parse_size
 
-LIST_ITEMS: Final = 256
-"""Of one worker's or pool's labels, capabilities, kinds, resources or models."""
-CONCURRENCY: Final = 10_000
-TENANT_WORKERS: Final = 10_000
-TENANT_POOLS: Final = 1_000
-
 INFERENCE: Final = "inference"
 """The kind of a model's workload. An op's kind is its type."""
 
@@ -29,11 +23,11 @@ Name = Annotated[
     str, Meta(min_length=1, max_length=limits.ID_BYTES, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)")
 ]
 Text = Annotated[str, Meta(max_length=limits.ID_BYTES)]
-Names = Annotated[tuple[Name, ...], Meta(max_length=LIST_ITEMS)]
-Labels = Annotated[dict[Name, Text], Meta(max_length=LIST_ITEMS)]
-Count = Annotated[int, Meta(ge=0, le=CONCURRENCY)]
+Names = Annotated[tuple[Name, ...], Meta(max_length=limits.WORKER_LIST_ITEMS)]
+Labels = Annotated[dict[Name, Text], Meta(max_length=limits.WORKER_LIST_ITEMS)]
+Count = Annotated[int, Meta(ge=0, le=limits.WORKER_CONCURRENCY)]
 Moment = Annotated[int, Meta(ge=0, le=2**53, description="Unix milliseconds.")]
-ClaimIds = Annotated[list[str], Meta(max_length=CONCURRENCY)]
+ClaimIds = Annotated[list[str], Meta(max_length=limits.WORKER_CONCURRENCY)]
 
 
 class Capacity(msgspec.Struct, frozen=True):
@@ -43,7 +37,7 @@ class Capacity(msgspec.Struct, frozen=True):
 
 class OfferedModel(msgspec.Struct, frozen=True, kw_only=True):
     name: Name
-    slots: Annotated[int, Meta(ge=1, le=CONCURRENCY)] = 1
+    slots: Annotated[int, Meta(ge=1, le=limits.WORKER_CONCURRENCY)] = 1
     loaded: bool = False
     details: dict[str, Any] = {}
     """What the gateway lists about the model. The registry only keeps it."""
@@ -54,7 +48,7 @@ class OfferedModel(msgspec.Struct, frozen=True, kw_only=True):
             raise ValueError(f"`details` is nested more than {limits.NESTING} deep")
 
 
-OfferedModels = Annotated[tuple[OfferedModel, ...], Meta(max_length=LIST_ITEMS)]
+OfferedModels = Annotated[tuple[OfferedModel, ...], Meta(max_length=limits.WORKER_LIST_ITEMS)]
 
 
 class Registrant(msgspec.Struct, frozen=True):
@@ -75,7 +69,7 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     capabilities: Names = ()
     workload_kinds: Names = ()
     """With none, every kind is accepted."""
-    resource_profile: Annotated[dict[Name, float], Meta(max_length=LIST_ITEMS)] = {}
+    resource_profile: Annotated[dict[Name, float], Meta(max_length=limits.WORKER_LIST_ITEMS)] = {}
     labels: Labels = {}
     capacity: Capacity
     models: OfferedModels | None = None
@@ -148,7 +142,7 @@ class PoolDefinition(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     application_id: Name | None = None
     capabilities: Names = ()
     required_labels: Labels | None = None
-    worker_ids: Annotated[tuple[Name, ...], Meta(max_length=TENANT_WORKERS)] = ()
+    worker_ids: Annotated[tuple[Name, ...], Meta(max_length=limits.TENANT_WORKERS)] = ()
     max_concurrency: Annotated[int, Meta(ge=0, le=limits.CAPACITY)] | None = None
     created_at: Moment | None = None
 

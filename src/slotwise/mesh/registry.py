@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Self
 from weakref import WeakValueDictionary
 
+from slotwise import limits
 from slotwise.auth import Grant
 from slotwise.errors import Conflict, QueueFull
 from slotwise.mesh import changes, lifecycle, permissions
@@ -23,16 +24,7 @@ from slotwise.mesh.claims import Claim, Claims, FenceReason, OnFenced, announce
 from slotwise.mesh.messages import Reconciled
 from slotwise.mesh.placement import Placement, Where
 from slotwise.mesh.pools import Pools
-from slotwise.mesh.records import (
-    TENANT_WORKERS,
-    Actor,
-    Heartbeat,
-    Reconciliation,
-    Registration,
-    Worker,
-    WorkerPool,
-    Workload,
-)
+from slotwise.mesh.records import Actor, Heartbeat, Reconciliation, Registration, Worker, WorkerPool, Workload
 from slotwise.mesh.settings import MeshSettings
 from slotwise.mesh.silence import Silence
 from slotwise.mesh.store import MeshStore
@@ -203,8 +195,8 @@ class Registry:
 
     def _newcomer(self, home: Home, grant: Grant) -> Worker:
         tenant_id, application_id, name = home
-        if self._tenant_sizes[tenant_id] >= TENANT_WORKERS:
-            message = f"a tenant can have at most {TENANT_WORKERS} workers; delete those that are gone"
+        if self._tenant_sizes[tenant_id] >= limits.TENANT_WORKERS:
+            message = f"a tenant can have at most {limits.TENANT_WORKERS} workers; delete those that are gone"
             raise QueueFull(message, code="too_many_workers")
         return Worker(
             worker_id=f"w-{time.time_ns() // 1000:013x}{secrets.token_hex(4)}",

@@ -6,7 +6,8 @@ from typing import Annotated, Final
 import msgspec
 from msgspec import Meta
 
-from slotwise.mesh.records import CONCURRENCY, Labels, Name, Names, Runtime, amounts
+from slotwise import limits
+from slotwise.mesh.records import Labels, Name, Names, Runtime, amounts
 from slotwise.units import Seconds
 
 JOIN_SECRET_VARIABLE: Final = "SLOTWISE_JOIN_SECRET"
@@ -43,7 +44,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """Declared here, and in effect once the worker's grant lists them."""
     resource_profile: dict[Name, float | str] = {}
     """Numbers, or sizes such as "64GiB". `records.amounts` turns them all into numbers."""
-    max_ops: Annotated[int, Meta(ge=0, le=CONCURRENCY)] | None = None
+    max_ops: Annotated[int, Meta(ge=0, le=limits.WORKER_CONCURRENCY)] | None = None
     """The ops that run at once. By default, one for each processor core."""
     host_processes: bool = False
     """Whether it runs `process/run` ops, which can do whatever its user can."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from slotwise import limits
 from slotwise.errors import RunnerError
 from slotwise.processes import Stream, describe_exit
 from slotwise.runners.instance import RunnerInstance
@@ -10,7 +11,6 @@ from slotwise.telemetry import Telemetry
 from slotwise.telemetry.writer import Writer
 
 SCOPE = "runners"
-KEPT_RUNNERS = 50  # The logs of so many ended runners stay, since a crash is when they are wanted.
 
 
 class Journal:
@@ -45,5 +45,5 @@ class Journal:
         with self._writers.pop(instance.id) as writer:
             writer.info(f"{instance.backend} {describe_exit(returncode)}")
         self._ended.append(instance.id)
-        while len(self._ended) > KEPT_RUNNERS:
+        while len(self._ended) > limits.KEPT_RUNNERS:
             self._telemetry.delete(SCOPE, self._ended.popleft())

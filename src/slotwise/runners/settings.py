@@ -12,10 +12,6 @@ from slotwise.admission.types import Name, Policy, Weight
 from slotwise.errors import InvalidInput
 from slotwise.units import Bytes, Seconds
 
-MAX_PARALLEL = 100_000
-MAX_LOCAL_PARALLEL = 256  # llama.cpp's own limit on sequences
-MAX_CONTEXT_TOKENS = 1 << 24
-
 LocalBackend = Literal["llama-server", "ollama"]
 KvCacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 Positive = Annotated[int, Meta(ge=1)]
@@ -63,8 +59,8 @@ def _backend_of(executable: str | None) -> LocalBackend | None:
 class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What a runner is told when it loads a model. None leaves the choice to Slotwise or the runner."""
 
-    parallel: Annotated[int, Meta(ge=1, le=MAX_PARALLEL)] = 2
-    num_ctx: Annotated[int, Meta(ge=16, le=MAX_CONTEXT_TOKENS)] | None = None
+    parallel: Annotated[int, Meta(ge=1, le=limits.UPSTREAM_PARALLEL)] = 2
+    num_ctx: Annotated[int, Meta(ge=16, le=limits.CONTEXT_TOKENS)] | None = None
     """Tokens for each slot."""
     batch_size: Positive | None = None
     num_threads: Positive | None = None
@@ -143,9 +139,9 @@ class ModelSettings(LoadOptions, frozen=True, kw_only=True, forbid_unknown_field
             raise InvalidInput('base_url, api_key_env and upstream_model need backend = "openai"')
         elif not self.source:
             raise InvalidInput("source is missing: name a GGUF file, a folder or a Hugging Face repository")
-        elif self.parallel > MAX_LOCAL_PARALLEL:
+        elif self.parallel > limits.LOCAL_PARALLEL:
             raise InvalidInput(
-                f"parallel is {self.parallel}; a runner has at most {MAX_LOCAL_PARALLEL} slots"
+                f"parallel is {self.parallel}; a runner has at most {limits.LOCAL_PARALLEL} slots"
             )
 
 

@@ -53,7 +53,7 @@ def banner(parts: Parts, sockets: Sockets) -> str:
 def _dashboard_link(parts: Parts, sockets: Sockets) -> str:
     """A banner can end up in a log, so the grant in it is short-lived and never `admin.token`."""
     url = _browsable(sockets.listen_url)
-    if not (sockets.loopback or sys.stdout.isatty()):
+    if parts.gate.requires_grant and not sys.stdout.isatty():
         return url
     terms = Terms(subject=Subject("human", "dashboard"), capabilities=("admin",), ttl_seconds=SIGN_IN_TTL_S)
     try:

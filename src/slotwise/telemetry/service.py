@@ -6,9 +6,10 @@ from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, Self
 
+from slotwise import limits
 from slotwise.errors import InvalidInput, StorageError
 from slotwise.ledger.environment import Environment
-from slotwise.limits import KIB, MIB
+from slotwise.limits import KIB
 from slotwise.telemetry import keys, log_store, stat_store
 from slotwise.telemetry.committer import Committer
 from slotwise.telemetry.log_cursor import PAGE_ENTRIES, LogCursor
@@ -19,11 +20,7 @@ from slotwise.telemetry.writer import Batch, Writer
 if TYPE_CHECKING:
     from slotwise.telemetry.series import Series
 
-LOG_BYTES: Final = 4 * MIB
-STAT_BYTES: Final = 1 * MIB
 MIN_RING_BYTES: Final = 1 * KIB
-MAX_PAGE_ENTRIES: Final = 100_000
-PAGE_CHARACTERS: Final = 16 * MIB
 # Commits of this process wake its followers at once. Those of another process are looked for.
 POLL_INTERVAL_S: Final = 0.25
 # A read waits this long for the backlog, and then answers with what is stored.
@@ -38,7 +35,9 @@ class Telemetry:
     counterpart, and see what has been committed.
     """
 
-    def __init__(self, data_dir: Path, *, log_bytes: int = LOG_BYTES, stat_bytes: int = STAT_BYTES) -> None:
+    def __init__(
+        self, data_dir: Path, *, log_bytes: int = limits.OP_LOG_BYTES, stat_bytes: int = limits.OP_STAT_BYTES
+    ) -> None:
         if min(log_bytes, stat_bytes) < MIN_RING_BYTES:
             raise InvalidInput(f"the logs and stats kept for each op need at least {MIN_RING_BYTES} bytes")
         self._ring_bytes = log_bytes, stat_bytes
@@ -113,12 +112,12 @@ class Telemetry:
         limit: int = PAGE_ENTRIES,
     ) -> LogPage:
         """One page of entries, merged in time order. A scope that has none gives an empty page."""
-        if not 1 <= limit <= MAX_PAGE_ENTRIES:
-            raise InvalidInput(f"limit is {limit}; it must be from 1 to {MAX_PAGE_ENTRIES}")
+        if not 1 <= limit <= limits.LOG_PAGE_ENTRIES:
+            raise InvalidInput(f"limit is {limit}; it must be from 1 to {limits.LOG_PAGE_ENTRIES}")
         await self._catch_up()
         cursor = self.log_cursor(scope, op_id=op_id, group=group, type=type, after=after, tail=tail)
         page, characters = LogPage([], after, has_more=True), 0
-        while page.has_more and len(page.logs) < limit and characters < PAGE_CHARACTERS:
+        while page.has_more and len(page.logs) < limit and characters < limits.LOG_PAGE_CHARS:
             part = cursor.read(min(limit - len(page.logs), PAGE_ENTRIES))
             page = LogPage(page.logs + part.logs, part.next_after, page.missed + part.missed, part.has_more)
             characters += sum(len(entry.message) for entry in part.logs)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Final
 
 import orjson
 
+from slotwise import limits
 from slotwise.errors import RunnerError, Unavailable
 from slotwise.jobs.arguments import ChatCalls
 from slotwise.jobs.providers.base import Execution, Launch, Provider
@@ -13,8 +14,6 @@ from slotwise.jobs.providers.base import Execution, Launch, Provider
 if TYPE_CHECKING:
     import aiohttp
 
-CALLS_IN_FLIGHT: Final = 64
-"""Of one op. Enough to fill a model's slots; the scheduler decides which of them run."""
 QUEUE_FULL_PAUSE_S: Final = 1.0
 
 
@@ -61,7 +60,7 @@ class _Chat(Execution):
         async with aiohttp.ClientSession(headers=self._headers, timeout=aiohttp.ClientTimeout()) as session:
             try:
                 async with asyncio.TaskGroup() as callers:
-                    for _ in range(min(CALLS_IN_FLIGHT, len(self._replies))):
+                    for _ in range(min(limits.CHAT_CALLS_IN_FLIGHT, len(self._replies))):
                         callers.create_task(self._call_until_done(session))
             except* aiohttp.ClientError as errors:
                 raise Unavailable(f"cannot call {self._url}: {errors.exceptions[0]}") from None

@@ -14,13 +14,12 @@ from typing import Any, Final, Protocol, TypeVar
 import aiohttp
 import msgspec
 
+from slotwise import limits
 from slotwise.errors import SlotwiseError
 from slotwise.mesh.link import frames
 from slotwise.mesh.link.frames import Frame, Kind, ProtocolError
 from slotwise.mesh.link.stream import LinkLost, Stream
 
-MAX_STREAMS: Final = 4_096
-"""That the other side may have open at once."""
 BATCH_BYTES: Final = 64 << 10
 SOCKET_MESSAGE_BYTES: Final = 2 * BATCH_BYTES
 BEATS_PER_SILENCE: Final = 4
@@ -143,8 +142,8 @@ class Link:
         if self.reason is not None:
             return
         stream = self._add(number)
-        if len(self._serving) >= MAX_STREAMS:
-            stream.close(LinkLost(f"the link already carries {MAX_STREAMS} streams"))
+        if len(self._serving) >= limits.LINK_STREAMS:
+            stream.close(LinkLost(f"the link already carries {limits.LINK_STREAMS} streams"))
         else:
             self._serving[number] = task = asyncio.create_task(self._serve(stream))
             task.add_done_callback(lambda _: self._serving.pop(number))

@@ -6,10 +6,10 @@ Structure is enforced: types, properties, items, enums, unions and references. R
 import json
 from typing import Any
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.limits import NESTING
 
-RULES = 10_000
 ITEM_COUNT = 1_000
 
 _BASE = r"""
@@ -50,7 +50,7 @@ class _Builder:
 
     def rule(self, schema: Any, depth: int) -> str:
         """The name is given before the body is built, so that a schema can refer to itself."""
-        if depth > NESTING or len(self.bodies) > RULES:
+        if depth > NESTING or len(self.bodies) > limits.GRAMMAR_RULES:
             raise ValueError("it is too large")
         schema = self._resolved(schema)
         if not isinstance(schema, dict):

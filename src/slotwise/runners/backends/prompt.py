@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
+from slotwise import limits
 from slotwise.errors import InvalidInput, RunnerError
 from slotwise.limits import INFERENCE_BODY_BYTES
 from slotwise.runners.models.weights import Weights
 
-RENDER_S = 5.0
 PROMPT_CHARS = 2 * INFERENCE_BODY_BYTES
 REPEATS = 1 << 20
 
@@ -65,7 +65,7 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         """The prompt for the assistant's next turn. Call it on a thread: it may take up to RENDER_S."""
-        deadline = time.monotonic() + RENDER_S
+        deadline = time.monotonic() + limits.TEMPLATE_RENDER_S
 
         def check_clock(frame: FrameType, _event: str, _argument: object) -> Any:
             if time.monotonic() > deadline:

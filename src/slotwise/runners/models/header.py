@@ -12,13 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.limits import MIB
 from slotwise.runners.models.formats import BLOCKS
 from slotwise.units import format_size
 
-HEADER_BYTES = 256 * MIB
-ENTRIES = 1 << 17  # of metadata, and of tensors
 ARRAY_DEPTH = 4
 KEPT_ARRAY_ITEMS = 1024  # Enough for a value for each layer.
 
@@ -92,8 +91,8 @@ class _Cursor:
         return InvalidInput(f"{self.path} is truncated: {why}; download it again", code="bad_model")
 
     def fill(self, end: int) -> None:
-        if end > HEADER_BYTES:
-            raise self.corrupt(f"its header claims to be over {format_size(HEADER_BYTES)}")
+        if end > limits.GGUF_HEADER_BYTES:
+            raise self.corrupt(f"its header claims to be over {format_size(limits.GGUF_HEADER_BYTES)}")
         while len(self.data) < end:
             more = os.pread(self.descriptor, max(end - len(self.data), MIB), len(self.data))
             if not more:
@@ -154,7 +153,7 @@ def _parse(cursor: _Cursor, modified_at_ms: int) -> Header:
             code="bad_model",
         )
     tensor_count, entry_count = cursor.number(_U64), cursor.number(_U64)
-    if max(tensor_count, entry_count) > ENTRIES:
+    if max(tensor_count, entry_count) > limits.GGUF_ENTRIES:
         raise cursor.corrupt(f"it claims {tensor_count} tensors and {entry_count} metadata entries")
     metadata = {cursor.string(): cursor.value(cursor.number(_U32)) for _ in range(entry_count)}
     placed = [_tensor(cursor) for _ in range(tensor_count)]

@@ -9,10 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
-from slotwise.limits import MIB
 
-HEADER_BYTES = 100 * MIB
 _STORED_AS: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
     "F16": np.dtype("<f2"),
@@ -51,7 +50,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
         try:
-            if start > min(HEADER_BYTES, size_bytes):
+            if start > min(limits.SAFETENSORS_HEADER_BYTES, size_bytes):
                 raise msgspec.DecodeError("its header is longer than the file")
             raw = msgspec.json.decode(file.read(start - 8), type=dict[str, msgspec.Raw])
             entries = {

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from slotwise import limits
 from slotwise.errors import InvalidInput
 from slotwise.runners.models.formats import FILE_TYPES
 from slotwise.runners.models.header import Header, Tensor, read_header
 from slotwise.runners.names import SPLIT_SUFFIX, file_model_name
 
-FOLDER_DEPTH = 3  # LM Studio keeps publisher/repository/file.gguf.
 QUANT = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|bf16|fp?16|fp?32|mxfp4)(?![a-z0-9])", re.I
 )
@@ -136,7 +136,7 @@ def scan_folder(folder: Path) -> dict[str, Weights]:
     """The models of a folder, by name. One bad file is logged and does not hide the rest."""
     found: dict[str, Weights] = {}
     problems = []
-    for depth in range(FOLDER_DEPTH):
+    for depth in range(limits.MODEL_FOLDER_DEPTH):
         for path in sorted(folder.glob("*/" * depth + "*.[gG][gG][uU][fF]")):
             within = path.relative_to(folder)
             hidden = any(part.startswith(".") for part in within.parts)

@@ -4,8 +4,8 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Struct
 
+from slotwise import limits
 from slotwise.auth import Grant, Terms
-from slotwise.auth.authority import MAX_PAGE
 from slotwise.server.openapi.operation import Operation, about, between
 from slotwise.server.routes.grants import Rotation
 
@@ -42,7 +42,7 @@ OPERATIONS: Final = [
         "list_grants",
         "List the grants",
         gives=Grants,
-        query={"tenant_id": str, "after": str, "limit": Annotated[int, between(1, MAX_PAGE)]},
+        query={"tenant_id": str, "after": str, "limit": Annotated[int, between(1, limits.GRANTS_PAGE)]},
     ),
     Operation(
         "POST /v1/grants/{grant_id}/revoke",

@@ -10,8 +10,6 @@ from slotwise.jobs.schema import job_schema
 from slotwise.jobs.states import JobStatus, OpStatus, StopReason
 from slotwise.server.openapi.errors import Problem
 from slotwise.server.openapi.operation import EVENTS, Operation, about, between
-from slotwise.server.routes.jobs import MAX_PAGE
-from slotwise.telemetry.service import MAX_PAGE_ENTRIES
 from slotwise.telemetry.types import LogPage, LogType, Stat
 
 Whole = Annotated[int, between(0, 2**53)]
@@ -103,7 +101,7 @@ OPERATIONS: Final = [
         "list_jobs",
         "List the jobs",
         gives=Jobs,
-        query={"status": JobStatus, "after": str, "limit": Annotated[int, between(1, MAX_PAGE)]},
+        query={"status": JobStatus, "after": str, "limit": Annotated[int, between(1, limits.JOBS_PAGE)]},
     ),
     Operation("GET /v1/jobs/schema", "get_job_schema", "Get the JSON Schema of a job", gives=dict),
     Operation(f"GET {_JOB}", "get_job", "Get a job", gives=Job),
@@ -127,7 +125,7 @@ OPERATIONS: Final = [
             "type": LogType,
             "after": Whole,
             "tail": Whole,
-            "limit": Annotated[int, between(1, MAX_PAGE_ENTRIES)],
+            "limit": Annotated[int, between(1, limits.LOG_PAGE_ENTRIES)],
         },
     ),
     Operation(

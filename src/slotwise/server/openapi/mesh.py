@@ -2,6 +2,7 @@
 
 from typing import Annotated, Final
 
+from slotwise import limits
 from slotwise.mesh.messages import (
     Contact,
     Eligibility,
@@ -17,13 +18,12 @@ from slotwise.mesh.messages import (
 )
 from slotwise.mesh.records import PoolDefinition, Registration, Worker, WorkerPool
 from slotwise.server.openapi.operation import Operation, between
-from slotwise.server.routes.mesh import MAX_PAGE
 
 _WORKER: Final = "/v1/workers/{worker_id}"
 _POOL: Final = "/v1/worker-pools/{pool_id}"
 _TENANT: Final = {"tenant_id": str}
 _SCOPE: Final = {**_TENANT, "application_id": str}
-_PAGE: Final = {**_SCOPE, "after": str, "limit": Annotated[int, between(1, MAX_PAGE)]}
+_PAGE: Final = {**_SCOPE, "after": str, "limit": Annotated[int, between(1, limits.MESH_PAGE)]}
 
 
 def _move(verb: str, summary: str) -> Operation:

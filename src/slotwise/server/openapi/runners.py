@@ -4,11 +4,12 @@ from typing import Annotated, Final
 
 from msgspec import Struct
 
+from slotwise import limits
 from slotwise.runners.instance import RunnerStatus
 from slotwise.runners.reservation import Reservation
 from slotwise.runners.system import SystemInfo
 from slotwise.server.openapi.operation import JSON_LINES, Operation, about, between
-from slotwise.server.routes.runners import LARGEST_INTEGER, LARGEST_LOG_PAGE, LoadRequest, PullRequest
+from slotwise.server.routes.runners import LARGEST_INTEGER, LoadRequest, PullRequest
 from slotwise.telemetry.types import LogPage
 
 
@@ -72,7 +73,7 @@ OPERATIONS: Final = [
         query={
             "after": Annotated[int, between(0, LARGEST_INTEGER, "The `next_after` of the last page.")],
             "tail": Annotated[int, between(0, LARGEST_INTEGER, "Start so many entries from the end.")],
-            "limit": Annotated[int, between(1, LARGEST_LOG_PAGE)],
+            "limit": Annotated[int, between(1, limits.RUNNER_LOG_PAGE)],
         },
     ),
     Operation("GET /v1/system", "get_system", "Get the machine's memory, GPUs and plan", gives=System),

@@ -9,11 +9,11 @@ from typing import Annotated, Final
 import msgspec
 from aiohttp import web
 
+from slotwise import limits
 from slotwise.auth import Grant, Terms
 from slotwise.auth.admin_token import ensure_admin_token
-from slotwise.auth.authority import MAX_PAGE, PAGE, unknown_grant
+from slotwise.auth.authority import PAGE, unknown_grant
 from slotwise.auth.delegation import subject_under
-from slotwise.auth.grant import MAX_TTL_S
 from slotwise.errors import Forbidden, SlotwiseError
 from slotwise.server.access import GRANT
 from slotwise.server.parts import PARTS, Parts
@@ -26,7 +26,7 @@ routes = web.RouteTableDef()
 
 
 class Rotation(msgspec.Struct, forbid_unknown_fields=True):
-    grace_seconds: Annotated[float, msgspec.Meta(ge=0, le=MAX_TTL_S)] | None = None
+    grace_seconds: Annotated[float, msgspec.Meta(ge=0, le=limits.GRANT_TTL_S)] | None = None
 
 
 @asynccontextmanager
@@ -59,7 +59,7 @@ async def list_grants(request: web.Request) -> web.Response:
         request.app[PARTS].authority.list,
         tenant_id=tenant_id,
         after=request.query.get("after", "")[:64],
-        limit=query_int(request, "limit", PAGE, lowest=1, highest=MAX_PAGE),
+        limit=query_int(request, "limit", PAGE, lowest=1, highest=limits.GRANTS_PAGE),
     )
     return json_reply(page)
 

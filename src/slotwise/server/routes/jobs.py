@@ -18,7 +18,7 @@ from slotwise.jobs.driver import Driver
 from slotwise.jobs.facilities import Facilities
 from slotwise.jobs.following import follow_logs, follow_stats
 from slotwise.jobs.permissions import check_may_run, owns
-from slotwise.jobs.problems import LISTED_PROBLEMS, show
+from slotwise.jobs.problems import show
 from slotwise.jobs.providers.choice import Providers
 from slotwise.jobs.schema import job_schema
 from slotwise.jobs.service import JobService
@@ -30,13 +30,9 @@ from slotwise.server.access import GRANT
 from slotwise.server.parts import PARTS, Parts
 from slotwise.server.replies import json_reply, query_int, read_body, read_json
 from slotwise.telemetry.log_cursor import PAGE_ENTRIES
-from slotwise.telemetry.service import MAX_PAGE_ENTRIES
 
 PAGE: Final = 100
-MAX_PAGE: Final = 1_000
 STATS_PER_MESSAGE: Final = 1_000
-WRITE_TIMEOUT_S: Final = 60.0
-"""A subscriber that takes nothing for this long is dropped. Until then it holds one page."""
 KEEPALIVE_S: Final = 15.0
 
 _MAX_NUMBER: Final = 2**53
@@ -89,14 +85,17 @@ async def submit(request: web.Request) -> web.Response:
     checked = await asyncio.to_thread(lambda: validate(parse(body)))
     jobs = request.app[PARTS].jobs
     job, is_new = await jobs.submit(checked.plan, request[GRANT], base_dir=base_dir, idempotency_key=key)
-    warnings = [warning.to_wire() for warning in checked.warnings[:LISTED_PROBLEMS]]
+    warnings = [warning.to_wire() for warning in checked.warnings[: limits.LISTED_PROBLEMS]]
     headers = {"Location": f"/v1/jobs/{job.job_id}"} | ({} if is_new else {"Idempotent-Replayed": "true"})
     return await _once_stored(job, views.job_view(job) | {"warnings": warnings}, 201, headers)
 
 
 @routes.get("/v1/jobs")
 async def list_jobs(request: web.Request) -> web.Response:
-    status, limit = request.query.get("status"), query_int(request, "limit", PAGE, lowest=1, highest=MAX_PAGE)
+    status, limit = (
+        request.query.get("status"),
+        query_int(request, "limit", PAGE, lowest=1, highest=limits.JOBS_PAGE),
+    )
     if status is not None and status not in get_args(JobStatus):
         raise InvalidInput(f"status must be one of {', '.join(get_args(JobStatus))}, not {show(status)}")
     after = request.query.get("after", "")[:64].encode("ascii", "replace").decode()
@@ -187,7 +186,7 @@ async def logs(request: web.Request) -> web.StreamResponse:
     if _wants_websocket(request):
         telemetry.log_cursor(job.job_id, **query)  # A bad query is refused before the upgrade.
         return await _stream(request, follow_logs(job, **query))
-    limit = query_int(request, "limit", PAGE_ENTRIES, lowest=1, highest=MAX_PAGE_ENTRIES)
+    limit = query_int(request, "limit", PAGE_ENTRIES, lowest=1, highest=limits.LOG_PAGE_ENTRIES)
     page = await telemetry.read_logs(job.job_id, limit=limit, **query)
     return web.Response(body=msgspec.json.encode(page), content_type="application/json")
 
@@ -304,7 +303,7 @@ async def _stream(request: web.Request, messages: AsyncGenerator[Any]) -> web.We
 
 async def _bounded(request: web.Request, write: Awaitable[object]) -> None:
     try:
-        async with asyncio.timeout(WRITE_TIMEOUT_S):
+        async with asyncio.timeout(limits.STALLED_SUBSCRIBER_S):
             await write
     except TimeoutError:
         if request.transport is not None:

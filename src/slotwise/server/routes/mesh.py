@@ -33,9 +33,7 @@ from slotwise.server.access import GRANT, grant_of
 from slotwise.server.parts import PARTS, Parts
 from slotwise.server.replies import json_reply, query_int, read_struct
 
-BODY_BYTES: Final = limits.MIB
 PAGE: Final = 1_000
-MAX_PAGE: Final = 10_000
 
 T = TypeVar("T")
 
@@ -61,7 +59,7 @@ async def reload(parts: Parts, config: Config) -> None:
 async def heartbeat(request: web.Request) -> web.Response:
     parts, grant, worker = request.app[PARTS], request[GRANT], _worker(request)
     permissions.check_speaks_for(grant, worker)
-    beat = (await read_struct(request, HeartbeatBody, BODY_BYTES)).heartbeat
+    beat = (await read_struct(request, HeartbeatBody, limits.MESH_BODY_BYTES)).heartbeat
     permissions.check_may_offer(grant, beat.models)
     return await _contact(parts, parts.mesh.heartbeat(worker.worker_id, beat), grant, 200)
 
@@ -77,7 +75,7 @@ async def join(request: web.Request) -> web.Response:
 async def register(request: web.Request) -> web.Response:
     parts, grant = request.app[PARTS], grant_of(request)
     try:
-        registration = await read_struct(request, Registration, BODY_BYTES)
+        registration = await read_struct(request, Registration, limits.MESH_BODY_BYTES)
     except InvalidInput as error:
         if grant is None:
             raise _grant_required(f"; and if it is there, {error.message}") from None
@@ -123,7 +121,7 @@ async def recover(request: web.Request) -> web.Response:
 @routes.post("/v1/workers/{id}/reconcile")
 async def reconcile(request: web.Request) -> web.Response:
     permissions.check_speaks_for(request[GRANT], worker := _worker(request))
-    body = await read_struct(request, ReconcileBody, BODY_BYTES)
+    body = await read_struct(request, ReconcileBody, limits.MESH_BODY_BYTES)
     return json_reply(request.app[PARTS].mesh.reconcile(worker.worker_id, body.reconciliation))
 
 
@@ -135,7 +133,7 @@ async def list_pools(request: web.Request) -> web.Response:
 
 @routes.post("/v1/worker-pools")
 async def create_pool(request: web.Request) -> web.Response:
-    definition = await read_struct(request, PoolDefinition, BODY_BYTES)
+    definition = await read_struct(request, PoolDefinition, limits.MESH_BODY_BYTES)
     tenant_id = permissions.tenant_for(request[GRANT], definition.tenant_id)
     return json_reply(await request.app[PARTS].mesh.pools.create(tenant_id, definition), 201)
 
@@ -147,7 +145,7 @@ async def inspect_pool(request: web.Request) -> web.Response:
 
 @routes.put("/v1/worker-pools/{id}")
 async def replace_pool(request: web.Request) -> web.Response:
-    pool, definition = _pool(request), await read_struct(request, PoolDefinition, BODY_BYTES)
+    pool, definition = _pool(request), await read_struct(request, PoolDefinition, limits.MESH_BODY_BYTES)
     return json_reply(await request.app[PARTS].mesh.pools.replace(pool.tenant_id, pool.pool_id, definition))
 
 
@@ -211,7 +209,7 @@ def _scope(request: web.Request) -> tuple[str | None, str | None]:
 def _page(request: web.Request, items: Sequence[T], key: Callable[[T], str]) -> tuple[list[T], str | None]:
     after, limit = (
         request.query.get("after", ""),
-        query_int(request, "limit", PAGE, lowest=1, highest=MAX_PAGE),
+        query_int(request, "limit", PAGE, lowest=1, highest=limits.MESH_PAGE),
     )
     rest = [item for item in items if key(item) > after]
     return rest[:limit], key(rest[limit - 1]) if len(rest) > limit else None

@@ -9,11 +9,11 @@ from typing import Final
 
 from aiohttp import web
 
+from slotwise import limits
 from slotwise.server.access import caller_of
 from slotwise.server.metrics.model_activity import ModelActivity
 from slotwise.server.parts import PARTS, Parts
 
-MAX_RESOURCES: Final = 200
 CONTENT_TYPE: Final = "text/plain; version=0.0.4; charset=utf-8"
 
 routes = web.RouteTableDef()
@@ -36,7 +36,7 @@ async def metrics(request: web.Request) -> web.Response:
     configured = models | parts.config.resources.keys()
     # The rest are left out, not summed: a sum over a changing set would be a counter that falls.
     shown = heapq.nsmallest(
-        MAX_RESOURCES, visible, lambda r: (r.resource_id not in configured, r.resource_id)
+        limits.METRIC_RESOURCES, visible, lambda r: (r.resource_id not in configured, r.resource_id)
     )
     activity = parts.model_activity.by_model
     workers = parts.mesh.list(None if caller.operator else caller.tenant_id)

@@ -9,6 +9,7 @@ import msgspec
 import orjson
 from aiohttp import web
 
+from slotwise import limits
 from slotwise.config import Config
 from slotwise.errors import InvalidInput, NotFound, SlotwiseError
 from slotwise.runners import journal
@@ -21,7 +22,6 @@ from slotwise.server.replies import json_reply, query_int, read_struct
 from slotwise.units import parse_duration
 
 LOG_PAGE: Final = 1_000
-LARGEST_LOG_PAGE: Final = 10_000
 LARGEST_INTEGER: Final = 2**62
 
 routes = web.RouteTableDef()
@@ -80,7 +80,7 @@ async def runner_logs(request: web.Request) -> web.Response:
         group=None if is_runner else _model_name(parts.models, name),
         after=query_int(request, "after", 0, highest=LARGEST_INTEGER),
         tail=query_int(request, "tail", 0, highest=LARGEST_INTEGER) if "tail" in request.query else None,
-        limit=query_int(request, "limit", LOG_PAGE, lowest=1, highest=LARGEST_LOG_PAGE),
+        limit=query_int(request, "limit", LOG_PAGE, lowest=1, highest=limits.RUNNER_LOG_PAGE),
     )
     return json_reply(page.to_wire())
 

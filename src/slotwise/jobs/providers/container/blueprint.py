@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
+from slotwise import limits
 from slotwise.errors import InvalidInput, Unavailable
 from slotwise.jobs.arguments import ContainerArgs
 from slotwise.jobs.providers.base import Launch
@@ -14,8 +15,6 @@ from slotwise.jobs.shell_syntax import is_bare_shell, script_index
 
 JOB_LABEL: Final = "slotwise.job"
 OP_LABEL: Final = "slotwise.op"
-# Each published port costs the engine a socket or a process, and firewall rules.
-MAX_PORTS: Final = 1_024
 
 _HOST_NAME: Final = re.compile(r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?")
 _INTERFACE_NAME_BYTES: Final = 15
@@ -76,8 +75,10 @@ def device_requests(product: Product, gpus: Sequence[str]) -> list[dict[str, Any
 
 def container_body(launch: Launch, args: ContainerArgs, product: Product) -> dict[str, Any]:
     """Everything but resources and published ports, which `add_binds` and `publish` add."""
-    if len(args.ports) > MAX_PORTS:
-        raise InvalidInput(f"the op exposes {len(args.ports)} ports, and a container may expose {MAX_PORTS}")
+    if len(args.ports) > limits.EXPOSED_PORTS:
+        raise InvalidInput(
+            f"the op exposes {len(args.ports)} ports, and a container may expose {limits.EXPOSED_PORTS}"
+        )
     if args.gpu and not launch.gpus:
         raise Unavailable("the op asks for a GPU, and none was found for it", code="no_container_gpu")
     network, name = network_name(launch.job_id), host_name(launch.op_id)

@@ -9,12 +9,12 @@ from typing import Final, Self
 import aiohttp
 from yarl import URL
 
+from slotwise import limits
 from slotwise.errors import Unavailable
 from slotwise.limits import MIB
 
 CONNECT_TIMEOUT_S: Final = 30
 SILENCE_TIMEOUT_S: Final = 60
-LISTING_BYTES: Final = 64 * MIB
 
 _HINTS: Final = {401: "; check the credentials", 403: "; check the credentials", 404: "; check the name"}
 
@@ -95,8 +95,10 @@ class Remote:
         async with self.open("GET", url, authorize, headers) as reply:
             async for chunk in reply.content.iter_any():
                 body += chunk
-                if len(body) > LISTING_BYTES:
-                    raise FetchError(f"the listing at {url.with_query(None)} is over {LISTING_BYTES} bytes")
+                if len(body) > limits.LISTING_BYTES:
+                    raise FetchError(
+                        f"the listing at {url.with_query(None)} is over {limits.LISTING_BYTES} bytes"
+                    )
         return bytes(body)
 
 

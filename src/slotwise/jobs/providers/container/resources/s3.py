@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 from yarl import URL
 
+from slotwise import limits
 from slotwise.jobs.arguments import S3Bucket, S3Keys, S3Resource
 from slotwise.jobs.providers.container.fetchable import locations
 from slotwise.jobs.providers.container.resources.remote import (
@@ -22,7 +23,6 @@ from slotwise.jobs.providers.container.resources.remote import (
 )
 from slotwise.jobs.providers.container.resources.signature import signed_headers
 
-MAX_OBJECTS: Final = 100_000
 _DEFAULT_REGION: Final = "us-east-1"
 
 
@@ -122,8 +122,10 @@ async def _list_folder(remote: Remote, folder: Folder) -> list[RemoteFile]:
             if (key == folder.prefix or key.startswith(inside)) and not key.endswith("/"):
                 version = entry.findtext("{*}ETag") or entry.findtext("{*}LastModified", "")
                 files.append(folder.file(key, path, version, int(size) if size.isdecimal() else None))
-        if (listed := listed + max(1, len(objects))) > MAX_OBJECTS:
-            raise FetchError(f"there are over {MAX_OBJECTS} objects; use a longer prefix, or name `files`")
+        if (listed := listed + max(1, len(objects))) > limits.S3_OBJECTS:
+            raise FetchError(
+                f"there are over {limits.S3_OBJECTS} objects; use a longer prefix, or name `files`"
+            )
         if not (token := page.findtext("{*}NextContinuationToken")):
             break
         query["continuation-token"] = token
