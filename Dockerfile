@@ -43,7 +43,9 @@ RUN CONDA_OVERRIDE_CUDA="${CUDA_VERSION}" SLOTWISE_CACHE_DIR=/opt /opt/slotwise/
 
 
 FROM ${CUDA_BASE} AS cuda
-RUN --mount=source=deploy/container,target=/mnt sh /mnt/prepare.sh
+COPY deploy/container/healthcheck.py /usr/local/bin/slotwise-healthcheck
+COPY deploy/container/prepare.sh /tmp/
+RUN sh /tmp/prepare.sh && rm /tmp/prepare.sh
 COPY --from=llama-cuda /opt/llama.cpp /opt/llama.cpp
 COPY --from=build /opt/slotwise /opt/slotwise
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
@@ -58,7 +60,9 @@ CMD ["serve"]
 
 # Last, so that it is the default target.
 FROM ${CPU_BASE} AS cpu
-RUN --mount=source=deploy/container,target=/mnt sh /mnt/prepare.sh
+COPY deploy/container/healthcheck.py /usr/local/bin/slotwise-healthcheck
+COPY deploy/container/prepare.sh /tmp/
+RUN sh /tmp/prepare.sh && rm /tmp/prepare.sh
 COPY --from=llama-cpu /opt/llama.cpp /opt/llama.cpp
 COPY --from=build /opt/slotwise /opt/slotwise
 ENV SLOTWISE_HOST=0.0.0.0 SLOTWISE_DATA_DIR=/var/lib/slotwise SLOTWISE_CACHE_DIR=/var/cache/slotwise

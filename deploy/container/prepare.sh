@@ -13,4 +13,3 @@ useradd --uid 10001 --gid slotwise --home-dir /var/cache/slotwise --no-log-init 
 install -d -o slotwise -g slotwise /var/lib/slotwise /var/cache/slotwise
 
 ln -s /opt/slotwise/bin/slotwise /opt/llama.cpp/current/bin/llama-server /usr/local/bin/
-install "$(dirname "$0")/healthcheck.py" /usr/local/bin/slotwise-healthcheck

@@ -11,7 +11,7 @@ from tests.support.podman import Podman
 
 BASE = "localhost/slotwise-test-debian:bookworm"
 IMAGE = "localhost/slotwise:cpu"
-NETWORK = "isolated"
+NETWORK = f"isolated-{os.getpid()}"  # Every Podman on a machine shares one name server.
 _PIP_SETTINGS = ("PIP_INDEX_URL", "PIP_DEFAULT_TIMEOUT")
 _PROXIES = ("http_proxy", "https_proxy", "no_proxy")
 
