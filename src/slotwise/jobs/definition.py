@@ -36,7 +36,7 @@ Id = Annotated[
     Meta(
         max_length=ID_BYTES,
         pattern=r"^(?!\.\.?$|\s)[^\x00-\x1f\x7f-\x9f]+(?<!\s)$(?!\n)",
-        title="a name without spaces around it or control characters",
+        title='a name other than "." and "..", without spaces around it or control characters',
     ),
 ]
 
@@ -66,7 +66,10 @@ class ExecutionRules(Record, frozen=True, kw_only=True):
     ] = False
     timeout: Annotated[
         Annotated[float, Meta(gt=0, le=DURATION_MS // 1000)] | None,
-        Meta(description="The seconds that the op may run."),
+        Meta(
+            title=f"a number above 0 and up to {DURATION_MS // 1000}, in seconds and without a unit",
+            description="The seconds that the op may run.",
+        ),
     ] = None
     retries: Annotated[Count, Meta(description="How often to run it again after a failure.")] = 0
     lease: Annotated[Name | None, Meta(description="Hold a slot of this resource while running.")] = None

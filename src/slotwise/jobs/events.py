@@ -2,9 +2,14 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from typing import Final
 
+from slotwise.errors import InvalidInput
 from slotwise.jobs.driver import Driver
+from slotwise.jobs.problems import show
 from slotwise.jobs.store import Event
+
+KINDS: Final = ("job", "group", "op", "*")
 
 Listener = Callable[[Event], object]
 
@@ -19,6 +24,8 @@ class EventEmitter:
 
     def on(self, kind: str, listener: Listener) -> None:
         """`kind` is `job`, `group`, `op`, or `*` for all."""
+        if kind not in KINDS:
+            raise InvalidInput(f"kind must be one of {', '.join(map(show, KINDS))}, not {show(kind)}")
         self._listeners.append((kind, listener))
 
     def off(self, kind: str, listener: Listener) -> None:

@@ -20,6 +20,9 @@ from slotwise.jobs.problems import show
 from slotwise.jobs.store import JobRecord, new_job_id
 
 SWEEP_INTERVAL_S: Final = 60.0
+VIEWED_JOBS: Final = 8
+VIEWED_S: Final = 10.0
+"""Bounds how late the one change that has no event shows: another program's `set_result` on an ended job."""
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,8 @@ class JobService:
         self.facilities = facilities
         self._store = facilities.store
         self._drivers: dict[str, Driver] = {}
+        self._viewed: dict[str, Driver] = {}
+        """Ended jobs that were rebuilt lately, oldest first. They are never controlled."""
         self._deleting: dict[str, asyncio.Task[None]] = {}
         self._sweeper: asyncio.Task[None] | None = None
         self._suspending: asyncio.Future[Any] | None = None
@@ -93,17 +98,16 @@ class JobService:
         driver = self._drivers.get(job_id)
         record = driver.record if driver else self._store.record(job_id)
         if record and job_id not in self._deleting and (grant is None or may_see(grant, record)):
-            if driver:
-                return driver
-            if stored := self._store.load(job_id):
-                return Driver(self.facilities, stored[0], Plan(stored[1]), stored[2])
-        raise NotFound(f"there is no job {show(job_id)}", code="unknown_job")
+            return driver or self._view(record)
+        raise _unknown(job_id)
 
     def take(self, job_id: str) -> Driver:
         """The job, for controlling: it is run here from now on, if it has anything left to run."""
         if self._suspending is not None:
             raise Unavailable("the server is stopping; its jobs go on when it starts again")
-        driver = self.find(job_id)
+        if job_id in self._deleting:
+            raise _unknown(job_id)
+        driver = self._drivers.get(job_id) or self._load(job_id)
         if job_id not in self._drivers and not driver.record.state.ended:
             self._adopt(driver)
         return driver
@@ -129,6 +133,26 @@ class JobService:
             await self.take(job_id).stop()
         await self._remove(driver.record)
         return driver
+
+    def _view(self, record: JobRecord) -> Driver:
+        """Rebuilding a large job stalls the event loop, and a watcher asks for it several times a second."""
+        job_id = record.job_id
+        if (driver := self._viewed.get(job_id)) and _revision(driver.record) == _revision(record):
+            return driver
+        self._viewed.pop(job_id, None)
+        driver = self._load(job_id)
+        if driver.record.state.ended:
+            if len(self._viewed) == VIEWED_JOBS:
+                del self._viewed[next(iter(self._viewed))]
+            self._viewed[job_id] = driver
+            asyncio.get_running_loop().call_later(VIEWED_S, self._viewed.pop, job_id, None)
+        return driver
+
+    def _load(self, job_id: str) -> Driver:
+        if not (stored := self._store.load(job_id)):
+            raise _unknown(job_id)
+        record, definition, ops = stored
+        return Driver(self.facilities, record, Plan(definition), ops)
 
     async def _admit(self, record: JobRecord, plan: Plan, definition: bytes) -> Driver:
         stored = await asyncio.to_thread(self._store.create, record, definition)
@@ -174,6 +198,15 @@ class JobService:
         # A server that leaves others' unfinished jobs alone does not cut their retention short either.
         retention_s = settings.retention if settings.resume else max(settings.retention, job.retention_s)
         return job.state.ended and (job.state.ended_at_ms or 0) <= (time.time() - retention_s) * 1000
+
+
+def _revision(record: JobRecord) -> tuple[int, int]:
+    """A program can choose a job's id, and so use it again after a deletion."""
+    return record.created_at_ms, record.last_event
+
+
+def _unknown(job_id: str) -> NotFound:
+    return NotFound(f"there is no job {show(job_id)}", code="unknown_job")
 
 
 def _digest(value: object) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -66,7 +67,8 @@ class Site:
             except OSError as error:
                 raise StorageError(f"cannot make {scratch}: {error.strerror}") from None
             self._base_dir = str(scratch)
-        return str(Path(self._base_dir) / written) if written else self._base_dir
+        # `Path.expanduser` raises for a folder such as `~old`, which names no user.
+        return str(Path(self._base_dir) / os.path.expanduser(written or ""))  # noqa: PTH111
 
     async def leave(self) -> None:
         """Closes the listeners, and leaves the rest for when the job goes on."""
