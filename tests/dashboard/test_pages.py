@@ -308,6 +308,7 @@ def test_a_new_server_says_what_to_do_and_an_absent_one_is_noticed(visit, bare):
     for view, advice in (
         ("Runners", "runner load"),
         ("Workers", f"join {bare.url} "),
+        ("Workers", "an address that it can reach"),
         ("Jobs", "job submit"),
     ):
         page.get_by_role("link", name=view).click()

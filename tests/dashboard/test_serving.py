@@ -30,13 +30,17 @@ def test_the_link_has_a_short_lived_grant_of_its_own(server):
     assert grant.operator and not grant.root and grant.expires_at_ms <= (time.time() + 3_600) * 1000
 
 
-@pytest.mark.parametrize("is_terminal", [False, True])
-def test_a_server_that_others_can_reach_prints_a_grant_only_to_a_terminal(tmp_path, monkeypatch, is_terminal):
+@pytest.mark.parametrize(
+    ("requires_grant", "is_terminal", "signs_in"),
+    [(True, False, False), (True, True, True), (False, False, True), (False, True, True)],
+)
+def test_a_server_that_requires_grants_prints_one_only_to_a_terminal(
+    tmp_path, monkeypatch, requires_grant, is_terminal, signs_in
+):
     monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
     with Authority(tmp_path) as authority:
-        sockets = SimpleNamespace(loopback=False, listen_url="http://0.0.0.0:8470")
-        address, _, token = _dashboard_link(SimpleNamespace(authority=authority), sockets).partition(
-            "#grant="
-        )
+        parts = SimpleNamespace(authority=authority, gate=SimpleNamespace(requires_grant=requires_grant))
+        link = _dashboard_link(parts, SimpleNamespace(listen_url="http://0.0.0.0:8470"))
+        address, _, token = link.partition("#grant=")
         assert address == "http://localhost:8470/"
-        assert bool(token) == is_terminal == bool(authority.list()["grants"])
+        assert bool(token) == signs_in == bool(authority.list()["grants"])

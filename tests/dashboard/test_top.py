@@ -74,3 +74,8 @@ def test_on_a_terminal_it_keeps_up_until_q_and_puts_the_terminal_back(server):
         top.wait()
         os.close(ours)
         os.close(theirs)
+
+
+def test_an_interval_that_is_no_number_is_refused(server):
+    done = server.cli("top", "--interval", "nan")
+    assert done.returncode == 2 and "--interval" in done.stderr

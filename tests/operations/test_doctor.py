@@ -74,6 +74,7 @@ def test_a_running_server_is_examined(doctor, server):
     assert server.url in found["server"].summary
     code, found = doctor("--url", server.url, "--token", "eyJnot.a.grant")
     assert code == 1 and "--token" in found["server"].remedy
+    assert "The token is not a grant" in doctor("--url", server.url, "--token", "admin.token", as_json=False)
 
 
 def test_a_taken_port_and_a_dead_server_are_noticed(doctor, tmp_path):

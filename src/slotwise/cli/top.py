@@ -1,5 +1,6 @@
 """`slotwise top`: the state of a server, on one screen that keeps up with it."""
 
+import math
 import os
 import select
 import sys
@@ -45,6 +46,8 @@ def command(transport: "Transport", interval_s: float, once: bool) -> None:
 
     from slotwise.cli.top_view import draw
 
+    if math.isnan(interval_s):  # It passes click's range check, and would poll without a pause.
+        raise click.BadParameter("nan is not a number of seconds.", param_hint="'--interval'")
     snapshot, console = look(transport), Console()
     if not sys.stdout.isatty():
         console = Console(width=PIPE_COLUMNS)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from slotwise import __version__
+from slotwise.auth.tokens import looks_like_token
 from slotwise.cli.checkup.finding import Finding
 from slotwise.client.transport import Transport
 from slotwise.config import Config
@@ -47,6 +48,9 @@ def check_server(config: Config, url: str | None, token: str | None) -> Iterator
                 f"{totals['busy_slots']} of {totals['capacity']} slots held, {totals['queue_depth']} waiting"
             )
             yield Finding("server", "ok", f"{transport.url} is ready: {load}.")
+            if transport.token and not looks_like_token(transport.token):
+                summary = "The token is not a grant, so only the routes that are open to all will answer."
+                yield Finding("server", "warning", summary, "Pass a grant with --token, or leave it out.")
             if version != __version__:
                 summary = f"It runs version {version}, and this command is {__version__}."
                 yield Finding("server", "warning", summary, "Upgrade the older one, and restart the server.")

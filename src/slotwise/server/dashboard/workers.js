@@ -76,9 +76,12 @@ export function open(page) {
     );
     const setFilter = (text) => ((filter = text.toLowerCase()), page.redraw());
     const join = `slotwise worker join ${new URL(".", location).href.slice(0, -1)} --token GRANT`;
+    const advice = /^(localhost|127\.[\d.]+|\[::1\])$/.test(location.hostname)
+      ? "A worker adds its models and runs ops. From another machine, join at an address that it can reach (see --host):"
+      : "Another machine adds its models and runs ops once it has joined:";
     const none = workers.length
       ? empty("No worker matches", "Clear the filter to see them all.")
-      : empty("No workers yet", "Another machine adds its models and runs ops once it has joined:", join);
+      : empty("No workers yet", advice, join);
     return [
       heading(
         "Workers",
