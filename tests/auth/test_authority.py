@@ -184,7 +184,7 @@ def test_listing_is_paged_and_expired_records_go(authority, clock, monkeypatch):
 
 def test_memory_and_storage_are_bounded(authority, monkeypatch):
     monkeypatch.setattr(authority_module, "CACHED_VERDICTS", 3)
-    monkeypatch.setattr(store_module, "MAX_DELEGATED", 5)
+    monkeypatch.setattr(limits, "STORED_GRANTS", 5)
     issued = [authority.issue(terms()) for _ in range(8)]
     assert [authority.verify(token) for _, token in issued * 2] == [grant for grant, _ in issued * 2]
     assert len(authority._signed) <= 3 and len(authority._good_until_ms) <= 3

@@ -6,8 +6,8 @@ from typing import get_args
 
 import pytest
 
+from slotwise import limits
 from slotwise.errors import Conflict, NotFound, QueueFull, StorageError
-from slotwise.mesh import registry as registry_module
 from slotwise.mesh.records import Lifecycle, Reconciliation
 from slotwise.mesh.store import MeshStore
 from tests.mesh.rig import TIMEOUT_S, WORKER, until
@@ -244,7 +244,7 @@ async def test_a_caller_that_hangs_up_leaves_the_disk_as_memory_is(mesh):
 
 
 async def test_a_tenant_has_a_limit_of_workers(mesh, monkeypatch):
-    monkeypatch.setattr(registry_module, "TENANT_WORKERS", 1)
+    monkeypatch.setattr(limits, "TENANT_WORKERS", 1)
     worker = await mesh.register("a")
     with pytest.raises(QueueFull, match="at most 1 workers"):
         await mesh.register("b")
