@@ -22,7 +22,7 @@ from slotwise.config import Config, ServerSettings
 from slotwise.server.frame import embedded
 from slotwise.server.routes.mesh import PAGE
 from tests.mesh.rig import SECRET, WORKER, Tenant, refusal, registration
-from tests.server.test_serve import self_signed
+from tests.support.certificates import self_signed
 from tests.support.jobs import Remote, container, job
 from tests.support.server import Server, eventually
 
@@ -74,6 +74,26 @@ def test_the_grant_may_come_in_the_body_and_is_not_kept(server, tenant):
         )
         assert reply.status == status
     assert tenant.worker not in json.dumps(tenant.get("/v1/workers"))
+
+
+def test_the_grant_in_the_body_wins_over_the_header(server, tenant):
+    fields = {"token": server.token, "capabilities": ["gpu", "tpu"]}
+    worker = tenant.register(authorization_grant=tenant.worker, **fields).json
+    assert (worker["tenant_id"], worker["granted_capabilities"]) == (tenant.id, ["gpu"])
+    assert tenant.beat(worker).json["lifecycle"] == "READY"
+    assert tenant.register(authorization_grant={"grant_id": "without a token"}).status == 201
+
+
+def test_a_token_that_is_no_grant_is_called_so(tenant):
+    reply = tenant.register(token="half of one")
+    assert reply.status == 401 and "is not a grant" in reply.json["error"]["message"]
+
+
+@pytest.mark.parametrize("running_claims", [1, ["r@1"]])
+def test_running_claims_are_ids_or_a_count(tenant, running_claims):
+    capacity = {"concurrency": 4, "active": 3}
+    worker = tenant.beat(tenant.ready(), capacity=capacity, running_claims=running_claims).json
+    assert (worker["own_load"], worker["claims"]) == (2, [])
 
 
 @pytest.mark.parametrize(
@@ -319,6 +339,23 @@ def test_the_commands(server, tenant):
     ]
     assert run("pool", "delete", "a")[0] == run("worker", "delete", "other")[0] == 0
     assert run("pool", "show", "a")[0] == run("worker", "drain", "other")[0] == 1
+
+
+def test_an_operator_makes_a_pool_in_the_tenant_of_its_workers(server, tenant):
+    def run(*arguments):
+        return CliRunner().invoke(
+            command_line, ["pool", *arguments, "--url", server.url, "--token", server.token]
+        )
+
+    ours, theirs = tenant.ready()["worker_id"], Tenant(server).ready()["worker_id"]
+    name = f"of-{tenant.id}"
+    assert run("create", name, "--worker", ours, "--worker", theirs).exit_code == 2
+    pool = json.loads(run("create", name, "--worker", ours, "--json").output)
+    assert pool["tenant_id"] == tenant.id and ours in run("show", pool["pool_id"]).output
+    refused = run("delete", name)
+    assert refused.exit_code == 1 and f"but {tenant.id!r} has" in refused.output
+    unseen = Tenant(server).call("GET", f"/v1/worker-pools/{name}")
+    assert unseen.json["error"]["message"].startswith("there is no pool")
 
 
 def test_what_was_acknowledged_survives_a_kill_and_a_reload_changes_the_timeout(tmp_path):

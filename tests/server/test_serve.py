@@ -1,6 +1,4 @@
 import asyncio
-import datetime
-import ipaddress
 import json
 import resource
 import signal
@@ -12,40 +10,19 @@ from unittest.mock import Mock
 
 import aiohttp
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from slotwise.config import Config, ServerSettings, Sources
 from slotwise.errors import InvalidInput, SlotwiseError, Unavailable
 from slotwise.server.frame import embedded
 from slotwise.server.process import serve
 from slotwise.server.sockets import bind_all
+from tests.support.certificates import self_signed
 from tests.support.server import Server, eventually, run_cli
 
 
 def capacities(server):
     resources = server.request("GET", "/v1/resources").json["resources"]
     return {resource["resource_id"]: resource["capacity"] for resource in resources}
-
-
-def self_signed(folder):
-    key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "localhost")])
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-        .add_extension(
-            x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False
-        )
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
-    (folder / "key.pem").write_bytes(
-        key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    )
-    return {"tls_cert": folder / "cert.pem", "tls_key": folder / "key.pem"}
 
 
 def test_help_loads_neither_aiohttp_nor_numpy():

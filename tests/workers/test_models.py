@@ -117,3 +117,8 @@ def test_a_real_llama_server_on_a_worker_answers_and_two_workers_add_up(tmp_path
         assert capacity(server, "smol") == 2
         with Worker(server, "b", config=config):
             eventually(lambda: capacity(server, "smol") == 4, 60)
+
+
+def test_eligibility_knows_the_alias_of_a_model_that_only_workers_have(mesh):
+    reply = mesh.server.request("GET", "/v1/workloads/distant/eligible-workers", token=mesh.server.token)
+    assert set(reply.json["eligible_workers"]) == {mesh.a.record["worker_id"], mesh.b.record["worker_id"]}

@@ -30,7 +30,7 @@ def command() -> None:
     "--max-concurrency", type=click.IntRange(min=0), help="How much may run through the pool at once."
 )
 @click.option("--application", metavar="ID", help="Keep the pool to one application.")
-@click.option("--tenant", metavar="ID", help="By default, the grant's own.")
+@click.option("--tenant", metavar="ID", help="By default that of its workers, or the grant's own.")
 @transport_options
 @json_option
 def create(
@@ -48,11 +48,15 @@ def create(
     required_labels = dict(map(_label, labels))
     known = WorkerClient(transport=transport).list(application)["workers"] if workers else []
     known = [worker for worker in known if tenant in (None, worker["tenant_id"])]
+    members = [worker_id(worker, known) for worker in workers]
+    tenants = sorted({worker["tenant_id"] for worker in known if worker["worker_id"] in members})
+    if len(tenants) > 1:
+        raise InvalidInput(f"a pool's workers must share a tenant, and these are of {tenants}")
     definition = {
         "name": name,
-        "tenant_id": tenant,
+        "tenant_id": tenants[0] if tenants else tenant,
         "application_id": application,
-        "worker_ids": [worker_id(worker, known) for worker in workers],
+        "worker_ids": members,
         "required_labels": required_labels,
         "capabilities": capabilities,
         "max_concurrency": max_concurrency,
@@ -115,11 +119,12 @@ def _show(pool: dict[str, Any], as_json: bool) -> None:
 
 def _print_pools(pools: list[dict[str, Any]]) -> None:
     print_table(
-        ("POOL", "NAME", "APPLICATION", "WORKERS", "LABELS", "CAPABILITIES", "MAX"),
+        ("POOL", "NAME", "TENANT", "APPLICATION", "WORKERS", "LABELS", "CAPABILITIES", "MAX"),
         (
             (
                 pool["pool_id"],
                 pool["name"],
+                pool["tenant_id"],
                 pool["application_id"],
                 len(pool["worker_ids"]) or "any",
                 show_labels(pool["required_labels"]),

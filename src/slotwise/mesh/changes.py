@@ -29,7 +29,8 @@ def heartbeat(worker: Worker, beat: Heartbeat) -> bool:
     before = worker.lifecycle, worker.health, worker.capacity.concurrency, worker.own_load, worker.models
     worker.lifecycle, worker.health = lifecycle.after(worker, "heartbeat"), beat.health
     if beat.capacity is not None:
-        _report(worker, beat.capacity, len(beat.running_claims))
+        running = beat.running_claims
+        _report(worker, beat.capacity, running if isinstance(running, int) else len(running))
     if beat.models is not None:
         worker.models = beat.models
     return before != (

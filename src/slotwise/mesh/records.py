@@ -85,7 +85,8 @@ class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
     health: Health = "HEALTHY"
     capacity: Capacity | None = None
     capability_version: int | None = None
-    running_claims: ClaimIds = []
+    running_claims: ClaimIds | Count = 0
+    """Their ids, or only how many there are."""
     models: OfferedModels | None = None
 
 

@@ -78,9 +78,11 @@ async def register(request: web.Request) -> web.Response:
         registration = await read_struct(request, Registration, limits.MESH_BODY_BYTES)
     except InvalidInput as error:
         if grant is None:
-            raise _grant_required(f"; and if it is there, {error.message}") from None
+            raise _grant_required(request, f"; and if it is there, {error.message}") from None
         raise
-    grant = grant or _grant_in(registration, parts)
+    # The header may be that of whoever sets workers up. The worker's own grant says whose it is.
+    if (grant := _grant_in(registration, parts) or grant) is None:
+        raise _grant_required(request)
     worker = await parts.mesh.register(registration, grant)
     return await _contact(parts, worker, grant, 201)
 
@@ -173,16 +175,16 @@ async def eligible_workers(request: web.Request) -> web.Response:
     return json_reply(parts.mesh.placement.explain(workload, workers))
 
 
-def _grant_in(registration: Registration, parts: Parts) -> Grant:
+def _grant_in(registration: Registration, parts: Parts) -> Grant | None:
     written = registration.authorization_grant
     token = written.get("token") if isinstance(written, dict) else written
-    grant = parts.gate.authorize(gate.WORKER_REGISTER, None, token if isinstance(token, str) else None)
-    if grant is None:
-        raise _grant_required()
-    return grant
+    return parts.gate.authorize(gate.WORKER_REGISTER, None, token if isinstance(token, str) else None)
 
 
-def _grant_required(more: str = "") -> Unauthenticated:
+def _grant_required(request: web.Request, more: str = "") -> Unauthenticated:
+    if "Authorization" in request.headers:
+        message = "the token that was sent is not a grant; give all that `slotwise grant issue` prints"
+        return Unauthenticated(message, code="grant_required")
     message = "registering needs a grant, as `Authorization: Bearer` or as `authorization_grant` in the body"
     return Unauthenticated(message + more, code="grant_required")
 
@@ -228,8 +230,16 @@ def _pool(request: web.Request) -> WorkerPool:
     pools, name, (tenant_id, _) = request.app[PARTS].mesh.pools, request.match_info["id"], _scope(request)
     if pool := pools.find(tenant_id or request[GRANT].tenant_id, name):
         return pool
-    if len(found := [pool for pool in pools.list(tenant_id) if pool.pool_id == name]) == 1:
+    others = pools.list(tenant_id)
+    if len(found := [pool for pool in others if pool.pool_id == name]) == 1:
         return found[0]
+    # Not by name, or deleting one's own pool twice would delete another tenant's.
+    if pool := next((pool for pool in others if name in (pool.pool_id, pool.name)), None):
+        raise NotFound(
+            f"the tenant {request[GRANT].tenant_id!r} has no pool {name!r}, but {pool.tenant_id!r} has; "
+            "name it by an id that no other pool has, or add `tenant_id` to the query",
+            code="unknown_pool",
+        )
     raise unknown_pool(name)
 
 
@@ -247,7 +257,7 @@ def _op_workload(request: web.Request, name: str) -> Workload | None:
 def _model_workload(request: web.Request, name: str, workers: list[Worker]) -> Workload:
     grant, (tenant_id, application_id) = request[GRANT], _scope(request)
     try:
-        name = request.app[PARTS].models.resolve(name)[0].name
+        name = request.app[PARTS].fleet.models.catalogue_for(grant).resolve(name)[0].name
     except NotFound:
         if not any(worker.models is None or worker.offer(name) for worker in workers):
             raise NotFound(
