@@ -14,7 +14,7 @@ run: build
 	$(BIN)/slotwise serve $(MODEL) $(ARGS)
 
 test: .venv/dev build
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
 
 lint: .venv/dev build
 	$(BIN)/ruff check .

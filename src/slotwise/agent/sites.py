@@ -36,7 +36,7 @@ class Sites:
         return sorted(path.name for path in self._folder.glob("job-*"))
 
     def work_dir(self, job_id: str, written: str | None) -> str:
-        return str(self._folder / job_id / "work" / (written or ""))
+        return str(self._folder / job_id / "work" / Path(written or "").expanduser())
 
     async def end_survivors(self) -> None:
         """Processes die with the worker that started them. Containers do not."""

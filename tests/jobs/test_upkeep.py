@@ -36,31 +36,31 @@ async def test_an_ended_job_is_rebuilt_once_and_only_a_few_are_kept(tmp_path, mo
         telemetry.close()
 
 
-def test_an_ended_job_shows_its_restart(server):
-    remote = Remote(server, job(op("a")))
+def test_an_ended_job_shows_its_restart(job_server):
+    remote = Remote(job_server, job(op("a")))
     remote.ended()
     for attempt in (2, 3):
         assert remote.post("/ops/a/restart").status == 200
         assert remote.ended()["ops"][0]["attempt"] == attempt
 
 
-async def test_an_ended_job_shows_what_another_process_did_to_it(server):
+async def test_an_ended_job_shows_what_another_process_did_to_it(job_server):
     async def run(*op_ids, restart=False):
-        async with Job(job(*map(op, op_ids)), data_dir=server.data_dir, job_id="embedded") as each:
+        async with Job(job(*map(op, op_ids)), data_dir=job_server.data_dir, job_id="embedded") as each:
             if restart:
                 await each.restart_operation(op_ids[0])
             await each.start()
 
     def attempts():
         return {
-            each["id"]: each["attempt"] for each in server.request("GET", "/v1/jobs/embedded").json["ops"]
+            each["id"]: each["attempt"] for each in job_server.request("GET", "/v1/jobs/embedded").json["ops"]
         }
 
     await run("a")
     assert attempts() == {"a": 1}
     await run("a", restart=True)
     assert attempts() == {"a": 2}
-    assert server.request("DELETE", "/v1/jobs/embedded").status == 200
+    assert job_server.request("DELETE", "/v1/jobs/embedded").status == 200
     await run("b")
     assert attempts() == {"b": 1}
 
