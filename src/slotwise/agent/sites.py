@@ -5,6 +5,7 @@ The folder is also the record, by which a worker that was killed finds what it l
 
 import asyncio
 import logging
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
@@ -36,7 +37,7 @@ class Sites:
         return sorted(path.name for path in self._folder.glob("job-*"))
 
     def work_dir(self, job_id: str, written: str | None) -> str:
-        return str(self._folder / job_id / "work" / Path(written or "").expanduser())
+        return str(self._folder / job_id / "work" / os.path.expanduser(written or ""))  # noqa: PTH111
 
     async def end_survivors(self) -> None:
         """Processes die with the worker that started them. Containers do not."""
