@@ -132,7 +132,7 @@ def hammer(server: Serving, seconds: float) -> Sample:
         os.sched_setaffinity(0, cores)
 
 
-def contest(peer, quick: bool, rounds: int) -> dict[str, list[Sample]]:
+def contest(peer, quick: bool, rounds: int, seconds: float) -> dict[str, list[Sample]]:
     with (
         backend() as upstream,
         gateway(upstream, "process") as process,
@@ -142,13 +142,12 @@ def contest(peer, quick: bool, rounds: int) -> dict[str, list[Sample]]:
         servers = {"process": process, "disk": disk, "peer": other}
         for server in servers.values():
             hammer(server, 0.3)
-        seconds = 0.5 if quick else 2
         turns = {name: functools.partial(hammer, server, seconds) for name, server in servers.items()}
         return alternate(turns, 2 if quick else rounds)
 
 
 def cpu(quick: bool) -> list[Row]:
-    samples = contest(pass_through, quick, rounds=6)
+    samples = contest(pass_through, quick, rounds=31, seconds=0.5)  # Many short turns cancel the most drift.
     costs = {name: [sample.cpu_us for sample in each] for name, each in samples.items()}
     return [
         Row(
@@ -167,7 +166,7 @@ def cpu(quick: bool) -> list[Row]:
 def against_litellm(quick: bool) -> list[Row]:
     settings = "one worker, a master key, no database or callbacks, logs at ERROR"
     note = f"{LOAD}; LiteLLM {litellm_version()}: {settings}"
-    samples = contest(litellm, quick, rounds=3)
+    samples = contest(litellm, quick, rounds=3, seconds=2)
     rates = {name: [sample.per_second for sample in each] for name, each in samples.items()}
     return [
         Row(f"Streamed requests, {kind}", rates[kind], rates["peer"], "requests/s", "LiteLLM", target, note)
@@ -208,12 +207,12 @@ def tokens(quick: bool) -> list[Row]:
     with inference.slotwise(inference.real_config("smol")) as through, inference.llama_server() as direct:
         for server in (through, direct):
             asyncio.run(rate(server, 2))
-        count = 8 if quick else 96
+        count = 8 if quick else 48
         turns = {
             "through": lambda: asyncio.run(rate(through, count)),
             "direct": lambda: asyncio.run(rate(direct, count)),
         }
-        rates = alternate(turns, 1 if quick else 7)
+        rates = alternate(turns, 1 if quick else 25)
     name = "Generation on the real runner, admission included"
     return [
         Row(

@@ -70,13 +70,14 @@ static inline sw_node *rebalance(sw_node *node) {
     return summarise(node);
 }
 
+/* In a long queue each node looked at is a cache miss, so this looks only at those on its path. */
 static sw_node *with(sw_node *root, sw_node *node) {
     if (!root) return node;
-    if (compare_at(node, root, root->key) < 0)
-        root->left = with(root->left, node);
-    else
-        root->right = with(root->right, node);
-    return rebalance(root);
+    absorb(root, node);
+    sw_node **side = compare_at(node, root, root->key) < 0 ? &root->left : &root->right;
+    *side = with(*side, node);
+    uint64_t other_weight = root->size - (*side)->size;
+    return weight_of(*side) > DELTA * other_weight ? rebalance(root) : root;
 }
 
 static sw_node *without_first(sw_node *root, sw_node **first) {

@@ -46,9 +46,12 @@ class Enrolment:
         )
         return _brief(await asyncio.to_thread(self._authority.issue, terms, context={BOUND_NAME: join.name}))
 
+    def is_due(self, grant: Grant) -> bool:
+        return self._authority.due_for_renewal(grant) and _is_a_workers(grant)
+
     async def refresh(self, grant: Grant) -> WorkerGrant | None:
         """A later edition of a worker's grant, if it needs one."""
-        if not (self._authority.due_for_renewal(grant) and _is_a_workers(grant)):
+        if not self.is_due(grant):
             return None
         try:
             return _brief(await asyncio.to_thread(self._authority.renew, grant))

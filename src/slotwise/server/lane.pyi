@@ -9,6 +9,7 @@ from slotwise.server.gate import Gate
 
 @final
 class Lane:
+    heartbeat: Callable[[str, str | None, str | None, str | None, bytes], bytes | None] | None
     def __init__(
         self,
         http: Callable[[], asyncio.Protocol],

@@ -1,4 +1,4 @@
-"""The HTTP lane: a protocol that answers plain admission calls itself, in front of aiohttp on the same port.
+"""The HTTP lane: a protocol that answers plain admission calls and heartbeats itself, in front of aiohttp.
 
 At anything else, including whatever would be refused before it reached the scheduler, it hands the connection
 and its unread bytes to aiohttp for good. It therefore only ever makes a call faster, never different.
@@ -53,10 +53,11 @@ cdef enum:
     MAX_UNREAD_BYTES = 1 << 18
     SWEEPS_PER_TIMEOUT = 4
 
-cdef size_t max_head_bytes = limits.HEAD_BYTES
+cdef size_t max_head_bytes = limits.HEAD_BYTES, max_heartbeat_bytes = limits.COMMAND_BYTES
 cdef object loads = orjson.loads, dumps = orjson.dumps
 cdef dict POSTS = {(PREFIX + op).encode(): (op, limit) for op, limit in BODY_LIMITS.items()}
 cdef object LOOKUP = re.compile(rf"{LOOKUP_PREFIX}(\w[\w.:@~-]*)(?:\?([\w.:@~=&-]*))?", re.ASCII)
+cdef object HEARTBEAT = re.compile(rb"/v1/workers/(\w[\w-]*)/heartbeat")
 
 # A reply's head goes up to the value of its last header.
 cdef bytes OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: "
@@ -107,8 +108,13 @@ cdef inline str text_of(bytes value):
 
 @cython.final
 cdef class Lane:
-    """The protocol factory. Make it on the loop, and `stop` it when the server stops accepting."""
+    """The protocol factory. Make it on the loop, and `stop` it when the server stops accepting.
 
+    `heartbeat` takes a worker's id, the three headers that decide access, and the body. It returns the body
+    of the reply, or None, having changed nothing, to leave the call to aiohttp.
+    """
+
+    cdef public object heartbeat
     cdef object http, submit, gate, loop, sweeper
     cdef set connections
     cdef int64_t slow_sender_ms, idle_ms
@@ -211,43 +217,72 @@ cdef class Connection:
         return self.unanswered < MAX_UNANSWERED and self.unanswered_bytes < MAX_UNANSWERED_BYTES
 
     cdef Py_ssize_t take_calls(self, const char* data, Py_ssize_t size) except -1:
-        """Submits each whole request at the start of `data`, and returns how many bytes they took."""
+        """Takes each whole request at the start of `data`, and returns how many bytes they took."""
         cdef sw_head head
         cdef Py_ssize_t used = 0
-        cdef Call call
         self.needed_bytes = 0
         while used < size and self.can_take():
             verdict = sw_scan_head(data + used, size - used, max_head_bytes, &head)
             if verdict == SW_HEAD_INCOMPLETE:
                 break
-            call = self.read_call(&head, data + used, size - used) if verdict == SW_HEAD_PLAIN else None
-            if call is None:
+            if verdict == SW_HEAD_ODD or not self.take(&head, data + used, size - used):
                 self.odd = not self.needed_bytes
                 break
             used += head.head_bytes + head.body_bytes
-            self.unanswered += 1
-            self.unanswered_bytes += head.body_bytes
-            if call.may_wait:
-                self.begin_wait(call)
-            self.lane.submit(call)
         return used
 
-    cdef Call read_call(self, sw_head* head, const char* data, size_t size):
-        """None for a request that is aiohttp's, or, if it sets `needed_bytes`, one that is not all here."""
-        route = POSTS.get(copy_of(head.target)) if head.is_post else None
-        if route is None:
-            return None if head.is_post or head.body_bytes else self.read_lookup(head)
-        op, max_bytes = <tuple>route
-        if head.body_bytes > <size_t>max_bytes or not self.is_allowed(head):
-            return None
+    cdef bint take(self, sw_head* head, const char* data, size_t size) except -1:
+        """False for a request that is aiohttp's, or, if it sets `needed_bytes`, one that is not all here."""
+        cdef Call call
+        if not head.is_post:
+            call = None if head.body_bytes else self.read_lookup(head)
+        elif (route := POSTS.get(copy_of(head.target))) is not None:
+            call = self.read_command(route, head, data, size)
+        else:
+            return self.answer_heartbeat(head, data, size)
+        if call is None:
+            return False
+        self.unanswered += 1
+        self.unanswered_bytes += head.body_bytes
+        if call.may_wait:
+            self.begin_wait(call)
+        self.lane.submit(call)
+        return True
+
+    cdef bytes body_of(self, sw_head* head, const char* data, size_t size):
+        """None until all of it is here."""
         if head.head_bytes + head.body_bytes > size:
             self.needed_bytes = head.head_bytes + head.body_bytes
             return None
+        return data[head.head_bytes:head.head_bytes + head.body_bytes]
+
+    cdef Call read_command(self, tuple route, sw_head* head, const char* data, size_t size):
+        op, max_bytes = route
+        if head.body_bytes > <size_t>max_bytes or not self.is_allowed(head):
+            return None
+        if (body := self.body_of(head, data, size)) is None:
+            return None
         try:
-            body = loads(data[head.head_bytes:head.head_bytes + head.body_bytes]) if head.body_bytes else {}
-            return new_call(op, self.caller, body, self.on_answer)
+            return new_call(op, self.caller, loads(body) if body else {}, self.on_answer)
         except ValueError:
             return None
+
+    cdef bint answer_heartbeat(self, sw_head* head, const char* data, size_t size) except -1:
+        if self.lane.heartbeat is None or self.unanswered or head.body_bytes > max_heartbeat_bytes:
+            return False
+        found = HEARTBEAT.fullmatch(copy_of(head.target))
+        if found is None or (body := self.body_of(head, data, size)) is None:
+            return False
+        reply = self.lane.heartbeat(
+            found[1].decode(),
+            text_of(copy_of(head.host)),
+            text_of(copy_of(head.authorization)),
+            text_of(copy_of(head.api_key)),
+            body,
+        )
+        if reply is not None:
+            self.write(message(OK, reply))
+        return reply is not None
 
     cdef Call read_lookup(self, sw_head* head):
         found = LOOKUP.fullmatch(text_of(copy_of(head.target)))

@@ -1,6 +1,7 @@
 """Accepts connections on a socket, and gives each to the lane or straight to aiohttp."""
 
 import asyncio
+import functools
 import socket
 import ssl
 
@@ -29,6 +30,10 @@ async def accept(
     if gate is not parts.gate or parts.config.server.access_log:
         return await loop.create_server(runner.server, sock=sock, backlog=BACKLOG, ssl=tls)
     lane = Lane(runner.server, parts.scheduler.desk, gate)
+    if hasattr(parts, "mesh"):  # Only the leader has it, and only then is its module loaded.
+        from slotwise.server.routes.mesh import plain_heartbeat
+
+        lane.heartbeat = functools.partial(plain_heartbeat, parts)
     stopper = loop.create_task(_stop_in_time(lane, parts))
     _stoppers.add(stopper)
     stopper.add_done_callback(_stoppers.discard)

@@ -95,8 +95,12 @@ def parse_json(body: bytes) -> dict[str, Any]:
 
 
 async def read_struct(request: web.Request, kind: type[T], max_bytes: int = limits.COMMAND_BYTES) -> T:
+    return parse_struct(await read_body(request, max_bytes), kind)
+
+
+def parse_struct(body: bytes, kind: type[T]) -> T:
     try:
-        return msgspec.convert(await read_json(request, max_bytes), kind)
+        return msgspec.convert(parse_json(body), kind)
     except msgspec.ValidationError as error:
         raise InvalidInput(str(error).replace("`$.", "`")) from None
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from slotwise import limits
 from slotwise.auth import Grant
 from slotwise.config import Config
-from slotwise.errors import InvalidInput, NotFound, Unauthenticated
+from slotwise.errors import InvalidInput, NotFound, SlotwiseError, Unauthenticated
 from slotwise.mesh import permissions
 from slotwise.mesh.enrolment import Enrolment
 from slotwise.mesh.messages import (
@@ -22,6 +22,7 @@ from slotwise.mesh.messages import (
     Move,
     PoolPage,
     ReconcileBody,
+    WorkerGrant,
     WorkerPage,
 )
 from slotwise.mesh.pools import unknown_pool
@@ -29,9 +30,9 @@ from slotwise.mesh.records import PoolDefinition, Registration, Worker, WorkerPo
 from slotwise.mesh.registry import Registry
 from slotwise.mesh.workloads import op_workload
 from slotwise.server import gate
-from slotwise.server.access import GRANT, grant_of
+from slotwise.server.access import GRANT, NEEDS, grant_of
 from slotwise.server.parts import PARTS, Parts
-from slotwise.server.replies import json_reply, query_int, read_struct
+from slotwise.server.replies import json_reply, parse_struct, query_int, read_body, read_struct
 
 PAGE: Final = 1_000
 
@@ -54,14 +55,40 @@ async def reload(parts: Parts, config: Config) -> None:
     parts.mesh.configure(config.mesh)
 
 
-# First, since routes under one prefix are tried in order and this one is called by far the most.
+def _beat(parts: Parts, grant: Grant, worker_id: str, body: bytes) -> Worker:
+    permissions.check_speaks_for(grant, parts.mesh.find(worker_id, grant))
+    beat = parse_struct(body, HeartbeatBody).heartbeat
+    permissions.check_may_offer(grant, beat.models)
+    return parts.mesh.heartbeat(worker_id, beat)
+
+
+def plain_heartbeat(
+    parts: Parts,
+    worker_id: str,
+    host: str | None,
+    authorization: str | None,
+    api_key: str | None,
+    body: bytes,
+) -> bytes | None:
+    """For the lane: the reply to a heartbeat that is accepted and needs no new grant, and otherwise None."""
+    try:
+        parts.gate.check_site(host, None)
+        grant = parts.gate.authorize(NEEDS["POST /v1/workers/{}/heartbeat"], authorization, api_key)
+        if grant is None or parts.enrolment.is_due(grant):
+            return None
+        return _contact_body(parts, _beat(parts, grant, worker_id, body), None)
+    except SlotwiseError:
+        return None
+
+
 @routes.post("/v1/workers/{id}/heartbeat")
 async def heartbeat(request: web.Request) -> web.Response:
-    parts, grant, worker = request.app[PARTS], request[GRANT], _worker(request)
-    permissions.check_speaks_for(grant, worker)
-    beat = (await read_struct(request, HeartbeatBody, limits.MESH_BODY_BYTES)).heartbeat
-    permissions.check_may_offer(grant, beat.models)
-    return await _contact(parts, parts.mesh.heartbeat(worker.worker_id, beat), grant, 200)
+    parts, grant = request.app[PARTS], request[GRANT]
+    worker = _beat(parts, grant, request.match_info["id"], await read_body(request, limits.MESH_BODY_BYTES))
+    reply = await _contact(parts, worker, grant, 200)
+    if not parts.config.server.access_log:
+        reply.force_close()  # The worker's next connection starts in the lane.
+    return reply
 
 
 @routes.post("/v1/workers/join")
@@ -191,14 +218,18 @@ def _grant_required(request: web.Request, more: str = "") -> Unauthenticated:
 
 async def _contact(parts: Parts, worker: Worker, grant: Grant, status: int) -> web.Response:
     refreshed = await parts.enrolment.refresh(grant) if permissions.owns(grant, worker) else None
+    body, headers = _contact_body(parts, worker, refreshed), _HAS_A_TOKEN if refreshed else None
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def _contact_body(parts: Parts, worker: Worker, refreshed: WorkerGrant | None) -> bytes:
     contact = Contact(
         **msgspec.structs.asdict(worker),
         heartbeat_interval_ms=round(parts.mesh.settings.heartbeat_interval * 1000),
         heartbeat_timeout_ms=round(parts.mesh.settings.heartbeat_timeout * 1000),
         grant=refreshed,
     )
-    body, headers = msgspec.json.encode(contact), _HAS_A_TOKEN if refreshed else None
-    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+    return msgspec.json.encode(contact)
 
 
 def _scope(request: web.Request) -> tuple[str | None, str | None]:
