@@ -123,7 +123,7 @@ def make_model(entry: Entry, runners: RunnerSettings, machine: Placement) -> Mod
         estimate=estimate,
         other_names=entry.other_names,
         launch_key=launch_key,
-        facts=entry.weights and facts_of(entry.weights),
+        facts=None if entry.weights is None else facts_of(entry.weights),
     )
 
 

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 from msgspec.structs import replace
 
+from slotwise.admission.types import ResourceOptions
 from slotwise.errors import InvalidInput, NotFound, SlotwiseError, Unavailable
 from slotwise.runners.catalogue import Catalogue, Model, make_model
 from slotwise.runners.demand import Demand
@@ -39,7 +40,7 @@ log = logging.getLogger("slotwise.runners")
 class Resources(Protocol):
     """What a pool needs of a scheduler. On a worker, that is its server's."""
 
-    async def register_resource(self, resource: str, /, **settings: Any) -> object: ...
+    async def register_resource(self, resource: str, /, **settings: Unpack[ResourceOptions]) -> object: ...
 
     async def delete_resource(self, resource_id: str, /) -> None: ...
 
