@@ -93,6 +93,11 @@ def nest_urgency(body: Body) -> Body:
     return body
 
 
+def new_request_id() -> str:
+    """For a request whose id is needed before any answer has come. Ids sort in order of arrival."""
+    return f"r{time.time_ns() // 1000:014x}-{secrets.token_hex(4)}"
+
+
 def find_resource(resources: list[Resource], model: ModelRef) -> Resource | None:
     wanted = model["provider"], model["id"]
     return next((each for each in resources if (each.backend, each.model) == wanted), None)
@@ -142,7 +147,7 @@ class Bodies:
 
     def named(self, body: Body) -> Body:
         """Gives a request an id now, so that it can be cancelled before any answer has come."""
-        body.setdefault("inference_request_id", f"r{time.time_ns() // 1000:014x}-{secrets.token_hex(4)}")
+        body.setdefault("inference_request_id", new_request_id())
         return body
 
     def withdrawal(self, body: Body) -> Body:

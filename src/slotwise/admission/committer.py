@@ -36,7 +36,6 @@ class Committer:
         self.inherited = False
         """True in a forked child, which needs a committer of its own."""
         self._deliver = deliver
-        self._retries: list[Call] = []
         self._refusal: SlotwiseError | None = None
         self._closing = self._is_open = False
         self._alarm_ms: int | None = None
@@ -76,8 +75,8 @@ class Committer:
         os.eventfd_write(self._nudges.fileno(), 1)
 
     def _take_pending(self) -> list[Call]:
-        calls, self._retries, pending = self._retries, [], self.pending
-        return calls + [pending.popleft() for _ in range(len(pending))]
+        pending = self.pending
+        return [pending.popleft() for _ in range(len(pending))]
 
     def _take_turn(self, *, quick: bool = False, leaving: bool = False) -> None:
         """Entered with the write lock, which it gives back before it does anything slow."""
@@ -94,7 +93,7 @@ class Committer:
         except BaseException as cause:
             self._deliver(self.ledger.recover(calls, cause))
             # Nobody else would ever give back the slot of an admission that nobody heard of.
-            self._retries += [call for call in calls if call.op == "abandon"]
+            self.pending.extendleft([call for call in reversed(calls) if call.op == "abandon"])
             self._set_timer(None, RETRY_S)
             if not isinstance(cause, Exception):
                 raise

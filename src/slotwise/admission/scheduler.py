@@ -10,9 +10,9 @@ from slotwise.admission.api import Admission
 from slotwise.admission.async_api import AsyncAdmission
 from slotwise.admission.bodies import Bodies, Body, SchedulerOptions, policy_body
 from slotwise.admission.desks import AsyncDesk, Desk
-from slotwise.admission.types import Durability
 from slotwise.core.call import Call
 from slotwise.core.caller import EMBEDDED, Caller
+from slotwise.ledger.directory import Durability
 from slotwise.ledger.ledger import Ledger
 from slotwise.paths import default_data_dir
 

@@ -7,7 +7,6 @@ from msgspec import Meta, Struct
 
 from slotwise import limits
 
-Durability = Literal["disk", "process"]
 FinalState = Literal["COMPLETED", "FAILED", "CANCELLED", "INTERRUPTED"]
 PriorityClass = Literal["batch", "plain", "verification", "interactive"]
 

@@ -133,9 +133,8 @@ class AsyncClient(AsyncAdmission):
                 async with asyncio.timeout(CONNECT_TIMEOUT_S):
                     while True:
                         has_arrived = acquiring.done()
-                        if (await self._batcher.call("cancel", about))[
-                            "status"
-                        ] != "not_found" or has_arrived:
+                        reply = await self._batcher.call("cancel", about)
+                        if has_arrived or reply["status"] != "not_found":
                             break
                         await asyncio.wait([acquiring], timeout=WITHDRAW_AGAIN_S)
         finally:

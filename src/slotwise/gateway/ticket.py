@@ -1,13 +1,12 @@
 """Who wants which model, and how urgently: all that admission needs to know about a call."""
 
 import hashlib
-import random
 import re
-import time
 from dataclasses import dataclass, field
 from typing import Final
 
 from slotwise import limits
+from slotwise.admission.bodies import new_request_id
 from slotwise.admission.types import Priority as Standing
 from slotwise.core.caller import BATCH_BASE, Caller
 from slotwise.errors import Forbidden, InvalidInput
@@ -33,11 +32,6 @@ _INTEGER: Final = re.compile(r"[-+]?[0-9]{1,18}")
 _VERIFICATION_BOOST: Final = 200
 
 
-def _new_request_id() -> str:
-    """Known before admission, since a waiting stream's headers carry it. Ids sort in order of arrival."""
-    return f"r{time.time_ns() // 1000:014x}-{random.getrandbits(32):08x}"
-
-
 @dataclass(slots=True, kw_only=True)
 class Ticket:
     model: Model
@@ -49,7 +43,7 @@ class Ticket:
     execution_id: str | None = None
     lease_id: str | None = None
     """A lease that the caller already holds. The call then does not queue."""
-    request_id: str = field(default_factory=_new_request_id)
+    request_id: str = field(default_factory=new_request_id)
 
     @property
     def rank(self) -> int:
