@@ -12,7 +12,7 @@ from slotwise import Scheduler, limits
 from slotwise.errors import InvalidInput, SlotwiseError, TooLarge
 from slotwise.server.admission_calls import BODY_LIMITS
 from slotwise.server.openapi.commands import BODIES
-from tests.operations.programs import ROOT
+from tests.support.programs import ROOT
 
 CORE = ROOT / "src/slotwise/core"
 FIELDS = re.search(r'NAMES = tuple\(\s*"""(.*?)"""', (CORE / "fields.pyx").read_text(), re.DOTALL)[1].split()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from slotwise.cli.main import COMMANDS
-from tests.operations.programs import require
+from tests.support.programs import require
 from tests.support.server import environment
 
 # Each loads the script as the manual says, and prints what Tab would offer after the words in $TYPED.

@@ -11,7 +11,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from slotwise import Scheduler, limits
-from tests.operations.programs import ROOT, require
+from tests.support.programs import ROOT, require
 from tests.support.server import Server, eventually
 
 MONITORING = ROOT / "deploy/monitoring"

@@ -17,6 +17,7 @@ from slotwise.server.frame import embedded
 from slotwise.server.process import serve
 from slotwise.server.sockets import bind_all
 from tests.support.certificates import self_signed
+from tests.support.programs import require
 from tests.support.server import Server, eventually, run_cli
 
 
@@ -32,6 +33,7 @@ def test_help_loads_neither_aiohttp_nor_numpy():
 
 
 def test_the_banner_has_a_call_that_works(guarded):
+    require("curl")
     line = next(line for line in guarded.log.splitlines() if line.lstrip().startswith("curl "))
     called = subprocess.run(f"{line} -sS --noproxy '*'", shell=True, capture_output=True, check=True)
     assert json.loads(called.stdout)["resources"][0]["resource_id"] == "gpu0"

@@ -1,12 +1,12 @@
 """`slotwise worker join`: grants, secrets, TLS and probes."""
 
 import json
-import subprocess
 import time
 import urllib.request
 
 import pytest
 
+from tests.support.certificates import self_signed
 from tests.support.fake_runner import text
 from tests.support.jobs import free_port
 from tests.support.server import eventually, run_cli
@@ -67,9 +67,7 @@ def test_a_stream_outlasts_the_first_grant_and_a_revoked_worker_stops(mesh):
 
 
 def test_a_worker_joins_over_tls_only_with_the_ca_file(tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    cert, key = self_signed(tmp_path).values()
     with mesh_server(tmp_path, f'[server]\ntls_cert = "{cert}"\ntls_key = "{key}"\n') as server:
         url, flags = f"https://127.0.0.1:{server.port}", ["--token", worker_token(server, "w")]
         with (
