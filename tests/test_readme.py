@@ -1,16 +1,15 @@
 import json
 import os
-import re
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
+from tests.manual.pages import examples
+from tests.support.programs import ROOT
 from tests.support.server import environment, eventually
 
-ROOT = Path(__file__).parents[1]
-CHAT, EMBEDDED = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+CHAT, EMBEDDED = examples("README.md", "python")
 
 
 @pytest.mark.timeout(600)
@@ -24,8 +23,8 @@ def test_make_run_answers_the_openai_example(tmp_path, capsys):
             command, cwd=ROOT, env=environment(), stdout=output, stderr=output, process_group=0
         )
     try:
-        eventually(lambda: "curl " in log.read_text() or make.poll() is not None, timeout_s=500)
-        assert make.poll() is None, log.read_text()
+        eventually(lambda: address.exists() or make.poll() is not None, timeout_s=500)
+        assert make.poll() is None and "curl " in log.read_text(), log.read_text()
         example = CHAT.replace("http://127.0.0.1:8470", json.loads(address.read_text())["url"])
         exec(example.replace("messages=question", "messages=question, temperature=0, max_tokens=10"), {})
     finally:
@@ -38,10 +37,3 @@ def test_the_embedded_example_holds_a_slot(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(EMBEDDED, {})
     assert capsys.readouterr().out == "holding slot 0\n"
-
-
-def test_every_link_between_pages_leads_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    links = [(page, to) for page in pages for to in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())]
-    assert len(links) > len(pages)
-    assert [(page.name, to) for page, to in links if not (page.parent / to).exists()] == []

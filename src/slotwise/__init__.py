@@ -9,17 +9,24 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "admission.holding": "AsyncHeldLease HeldLease",
     "admission.scheduler": "AsyncScheduler Scheduler",
-    "admission.types": "Admitted Explanation Lease Outcome Policy RecoveryReport Resource Status Usage",
+    "admission.types": "Admitted Explanation Lease Outcome Policy RecoveryReport RequestStatus Resource"
+    " ResourceStatus Span Status Timeline Usage",
     "client.admission": "AsyncClient Client",
     "client.mesh": "AsyncMeshClient AsyncWorkerClient AsyncWorkerPoolClient MeshClient WorkerClient"
     " WorkerPoolClient",
     "errors": "Conflict Forbidden InvalidInput LeaseLost NotAdmitted NotFound QueueFull RunnerError"
     " SlotwiseError StorageError TooLarge Unauthenticated Unavailable",
-    "jobs.job": "Job",
-    "jobs.problems": "InvalidDefinition",
+    "jobs.embedded.events": "EventEmitter",
+    "jobs.embedded.job": "DependencyContext ExecutionContext Job",
+    "jobs.format.problems": "InvalidDefinition Problem",
     "jobs.settings": "JobSettings",
+    "runners.client": "RunnerClient RunnerReply",
+    "runners.instance": "RunnerInstance RunnerStatus",
     "runners.manager": "RunnerManager",
-    "runners.settings": "RunnerSettings",
+    "runners.progress": "Progress",
+    "runners.settings": "LoadOptions RunnerSettings",
+    "runners.system": "Gpu SystemInfo",
+    "telemetry.types": "LogEntry Sample Stat",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -8,8 +8,12 @@ from slotwise.admission.types import Lease as Lease
 from slotwise.admission.types import Outcome as Outcome
 from slotwise.admission.types import Policy as Policy
 from slotwise.admission.types import RecoveryReport as RecoveryReport
+from slotwise.admission.types import RequestStatus as RequestStatus
 from slotwise.admission.types import Resource as Resource
+from slotwise.admission.types import ResourceStatus as ResourceStatus
+from slotwise.admission.types import Span as Span
 from slotwise.admission.types import Status as Status
+from slotwise.admission.types import Timeline as Timeline
 from slotwise.admission.types import Usage as Usage
 from slotwise.client.admission import AsyncClient as AsyncClient
 from slotwise.client.admission import Client as Client
@@ -32,10 +36,25 @@ from slotwise.errors import StorageError as StorageError
 from slotwise.errors import TooLarge as TooLarge
 from slotwise.errors import Unauthenticated as Unauthenticated
 from slotwise.errors import Unavailable as Unavailable
-from slotwise.jobs.job import Job as Job
-from slotwise.jobs.problems import InvalidDefinition as InvalidDefinition
+from slotwise.jobs.embedded.events import EventEmitter as EventEmitter
+from slotwise.jobs.embedded.job import DependencyContext as DependencyContext
+from slotwise.jobs.embedded.job import ExecutionContext as ExecutionContext
+from slotwise.jobs.embedded.job import Job as Job
+from slotwise.jobs.format.problems import InvalidDefinition as InvalidDefinition
+from slotwise.jobs.format.problems import Problem as Problem
 from slotwise.jobs.settings import JobSettings as JobSettings
+from slotwise.runners.client import RunnerClient as RunnerClient
+from slotwise.runners.client import RunnerReply as RunnerReply
+from slotwise.runners.instance import RunnerInstance as RunnerInstance
+from slotwise.runners.instance import RunnerStatus as RunnerStatus
 from slotwise.runners.manager import RunnerManager as RunnerManager
+from slotwise.runners.progress import Progress as Progress
+from slotwise.runners.settings import LoadOptions as LoadOptions
 from slotwise.runners.settings import RunnerSettings as RunnerSettings
+from slotwise.runners.system import Gpu as Gpu
+from slotwise.runners.system import SystemInfo as SystemInfo
+from slotwise.telemetry.types import LogEntry as LogEntry
+from slotwise.telemetry.types import Sample as Sample
+from slotwise.telemetry.types import Stat as Stat
 
 __version__: str

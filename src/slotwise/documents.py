@@ -1,28 +1,12 @@
 """Text files as people really save them: any usual Unicode encoding, any line ending."""
 
-import codecs
 import difflib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from slotwise.errors import InvalidInput, TooLarge
 from slotwise.units import format_size
-
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# Without a mark, the zero bytes around the first characters, which are ASCII in any document, tell.
-_BY_ZERO_BYTES = {
-    (False, True, True, True): "utf-32-le",
-    (True, True, True, False): "utf-32-be",
-    (False, True, False, True): "utf-16-le",
-    (True, False, True, False): "utf-16-be",
-}
 
 
 def decode_text(data: bytes, name: str | Path) -> str:
@@ -30,15 +14,13 @@ def decode_text(data: bytes, name: str | Path) -> str:
 
     A legacy code page cannot be told from another, so it is refused and not guessed.
     """
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    encoding = encoding or _BY_ZERO_BYTES.get(tuple(byte == 0 for byte in data[:4]), "utf-8")  # type: ignore[arg-type]
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = _with_lf(data[: error.start].decode(encoding)).count("\n") + 1
+        line = _with_lf(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise InvalidInput(
-            f"{name}, line {line}: byte 0x{data[error.start]:02X} is not valid {encoding.upper()}; "
-            "save the file as UTF-8",
+            f"{name}, line {line}: byte 0x{error.object[error.start]:02X} is not valid "
+            f"{error.encoding.upper()}; save the file as UTF-8",
             code="bad_encoding",
         ) from None
     # Ctrl-Z is how DOS tools end a file.

@@ -1,6 +1,6 @@
 """The errors that Slotwise raises, typed by whose fault they are, and their form on the wire."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 
 class SlotwiseError(Exception):
@@ -15,6 +15,10 @@ class SlotwiseError(Exception):
         self.message = message
         if code is not None:
             self.code = code
+
+    def copy(self) -> Self:
+        """An exception gathers a traceback wherever it is raised, so each of many waiters needs its own."""
+        return type(self)(self.message, code=self.code)
 
     def to_wire(self) -> dict[str, Any]:
         return {"error": {"code": self.code, "message": self.message, "type": self.type}}

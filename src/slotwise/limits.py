@@ -48,6 +48,8 @@ WAIT_BUCKETS_MS: Final = (
 
 # Server
 HEAD_BYTES: Final = 16 * KIB
+HEADER_BYTES: Final = 8_190
+HEADERS: Final = 128
 SLOW_SENDER_MS: Final = 30_000
 IDLE_CONNECTION_MS: Final = 3_600_000
 SERVER_PROCESSES: Final = 64
@@ -75,6 +77,7 @@ SAFETENSORS_HEADER_BYTES: Final = 100 * MIB
 MODEL_FOLDER_DEPTH: Final = 3
 TEMPLATE_RENDER_S: Final = 5.0
 GRAMMAR_RULES: Final = 10_000
+GRAMMAR_ITEMS: Final = 1_000
 KEPT_RUNNERS: Final = 50
 RUNNER_LOG_PAGE: Final = 10_000
 
@@ -98,6 +101,8 @@ PATTERN_SIZE: Final = 100_000
 MATCH_CPU_S: Final = 0.25
 NESTED_SHELLS: Final = 8
 RESULTS_PER_SCRIPT: Final = 1_000
+# The script of a nested shell is read again for each result in it, and on the event loop.
+NESTED_SCRIPT_CHARS: Final = 250_000
 # Long, since a check may be a whole model call.
 HEALTH_PROBE_S: Final = 60.0
 S3_OBJECTS: Final = 100_000

@@ -81,6 +81,19 @@ async def test_an_operator_sees_every_tenant(user):
     assert (await operator.cancel("r1")).status == "cancelled"
 
 
+async def test_an_operator_names_the_tenant_where_ids_are_shared(aio, user):
+    ann, zed, nobody = user("ann"), user("zed", "zeta"), aio.on_behalf_of(ANONYMOUS)
+    for each in (ann, zed, nobody):
+        await put(each, "r1")
+    operator = user("root", "default", admin=True, operator=True)
+    assert (await operator.explain("r1", tenant_id="")).request.position == 1
+    assert (await operator.reprioritize("r1", tenant_id="zeta", base=9)).position == 1
+    assert (await ann.cancel("r1", tenant_id="zeta")).status == "not_found"
+    assert (await operator.cancel("r1", tenant_id="zeta")).status == "cancelled"
+    left = [(await each.admission_status("r1")).status for each in (ann, zed, nobody)]
+    assert left == ["admitted", "terminal", "queued"]
+
+
 async def test_only_an_operator_changes_resources(aio, user):
     for view in (aio.on_behalf_of(ANONYMOUS), user("root", admin=True)):
         for change in (

@@ -23,13 +23,12 @@ from tests.support.scheduling import (
 
 # Its clock is read once in every round: under the write lock, and before the commit.
 STALLING_WRITER = """
-    import os, signal
-    import time
+    import signal, time
     stall = False
     def now():
         if stall:
             say("writing")
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)
         return time.time_ns() // 1_000_000
     scheduler = Scheduler(store, now=now)
     stall = True

@@ -1,15 +1,12 @@
 """What is remembered of past leases and waits."""
 
-from msgspec import convert
-
 from slotwise import limits
-from slotwise.admission.types import Timeline
 from slotwise.core.caller import Caller
 from tests.support.scheduling import START_MS, finish, put
 
 
 def spans(scheduler, **body):
-    found = convert(scheduler._call("timeline", body), Timeline).spans
+    found = scheduler.timeline(**body).spans
     return sorted(found, key=lambda span: (span.started_at_ms, span.slot))
 
 

@@ -246,3 +246,11 @@ def test_an_async_scheduler_moves_from_one_loop_to_the_next(tmp_path):
     asyncio.run(aio.register_resource("gpu", capacity=1))
     assert asyncio.run(aio.acquire("gpu", agent="a")).status == "admitted"
     asyncio.run(aio.close())
+
+
+async def test_an_event_of_the_wrong_kind_is_refused_before_a_slot_is_taken(scheduler, aio):
+    with pytest.raises(TypeError, match="asyncio"):
+        await aio.acquire("gpu", agent="a", signal=threading.Event())
+    with pytest.raises(TypeError, match="threading"):
+        scheduler.acquire("gpu", agent="a", signal=asyncio.Event())
+    assert scheduler.status().queue == []

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from slotwise.auth import Authority
+from slotwise.auth.authority import Authority
 
 
 class Clock:

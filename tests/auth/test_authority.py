@@ -6,12 +6,14 @@ import jwt
 import pytest
 
 from slotwise import limits
-from slotwise.auth import Authority, Subject, Terms
 from slotwise.auth import authority as authority_module
 from slotwise.auth import store as store_module
 from slotwise.auth.admin_token import ensure_admin_token
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
 from slotwise.auth.store import GrantStore
 from slotwise.errors import Forbidden, InvalidInput, NotFound, QueueFull, TooLarge, Unauthenticated
+from slotwise.structs import convert
 
 DAY = 86_400
 
@@ -137,12 +139,11 @@ def test_a_transient_grant_is_stored_nowhere_and_ends_at_once(authority, other):
     assert authority.verify(token).context == {"unblocks": 3}
     assert len(authority.list()["grants"]) == 1
     assert refusal(other, token) == "grant_ended"
-    other.resume(grant)
-    assert other.verify(token) == grant
     authority.end(grant.grant_id)
     assert refusal(authority, token) == "grant_ended"
-    other.revoke(parent.grant_id)
-    assert refusal(other, token) == "grant_revoked"
+    _, token = authority.issue_transient(terms(), parent=parent)
+    authority.revoke(parent.grant_id)
+    assert refusal(authority, token) == "grant_revoked"
 
 
 def test_rotation_interrupts_nobody_unless_it_is_given_a_grace(authority, other, clock):
@@ -201,15 +202,15 @@ def test_memory_and_storage_are_bounded(authority, monkeypatch):
         ({"capabilities": []}, "capabilities is empty"),
         ({"ttl": 5, "ttl_second": 5}, "no field 'ttl"),
         ({"ttl_seconds": 0}, "ttl_seconds"),
-        ({"subject": {"kind": "robot", "id": "a"}}, "choose from human"),
+        ({"subject": {"kind": "robot", "id": "a"}}, "is not one of .*human"),
         ({"subject": {"kind": "human", "id": "a\nb"}}, "subject.id"),
         ({"tenant_id": ""}, "tenant_id"),
-        ({"max_priority": "urgent"}, "choose from interactive"),
+        ({"max_priority": "urgent"}, "is not one of .*interactive"),
     ],
 )
 def test_bad_terms_name_the_field(change, message):
     with pytest.raises(InvalidInput, match=message):
-        Terms.from_wire({"subject": {"kind": "human", "id": "a"}, "capabilities": ["inference"], **change})
+        convert({"subject": {"kind": "human", "id": "a"}, "capabilities": ["inference"], **change}, Terms)
 
 
 def test_admin_token_is_private_kept_and_reissued_before_it_expires(authority, clock, tmp_path):

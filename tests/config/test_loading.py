@@ -4,7 +4,7 @@ from pathlib import Path
 import gguf
 import pytest
 
-from slotwise.config import Sources, load
+from slotwise.config.loading import Sources, load
 from slotwise.errors import InvalidInput
 
 SAMPLE = """\
@@ -82,6 +82,12 @@ def test_files_as_people_save_them_read_like_the_clean_one(read, saved):
     assert read(saved) == read(SAMPLE)
 
 
+@pytest.mark.parametrize("spelling", ["8080", "1.10", "1e3", "2024-01-01", "12:30:00", "true"])
+def test_an_unquoted_value_keeps_its_spelling_where_text_is_expected(read, spelling):
+    config = read(f'[jobs.env]\nA = {spelling}\n[models.m]\nsource = "a/b"\nextra_args = [{spelling}]')
+    assert (config.jobs.env, config.models["m"].extra_args) == ({"A": spelling}, (spelling,))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -106,6 +112,20 @@ def test_files_as_people_save_them_read_like_the_clean_one(read, saved):
         ('"5m"', "5m", "line 16: not valid TOML.*put text in quotes"),
         ('"5m"', "\u201c5m\u201d", "line 16: .*curly quotes"),
         ("true", "True", "line 5: .*lower case"),
+        ("true", "no", "line 5: .*write true or false"),
+        ("9000", "9000,", "line 3: .*remove the last comma"),
+        ("history = 7", "history = 7,", "line 19: .*remove the last comma"),
+        ("history = 7", "\nhistory = 7\n", "line 19: .*must fit on one line"),
+        ('"process"', '"process', "line 4: .*quote is not closed"),
+        ("port = 9000", "host = 127.0.0.1", "line 3: .*put text in quotes"),
+        ("port = 9000", 'allowed_hosts = [\n"a"\n"b"]', "line 5: .*a comma or a ] is missing"),
+        ("état partagé", r"D:\temp", "line 6: .*a backslash makes one"),
+        ("20GiB", "9" * 400, "line 12: .*not a size"),
+        ("[policy]", "[jobs.env]\nA = 1\nB = [2]\n[policy]", r"line 10: jobs\.env\.B: expected text"),
+        ("[policy]", "[jobs.env]\nA = 007\n[policy]", 'line 9: .*like "007"'),
+        ("capacity = 1", "capacity = 1\nlocation.rack = " + "9" * 30, "line 21: .*64-bit"),
+        ("[policy]", '[models.b]\nsource = "a/b"\naliases = ["smol"]\n[policy]', "line 10: .*already names"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", ".", "line 15: .*holds no usable GGUF file"),
         ("port =", "port:", "line 3: .*`key = value`"),
         ("port =", "port\u00a0=", "line 3: .*no-break"),
         ("port = 9000", "port = 1\nport = 2", "line 4: .*already set"),
@@ -169,6 +189,8 @@ def test_model_arguments_are_named_and_checked(read, tmp_path):
         read("", models=[str(model.with_name("tiny.gguf"))])
     with pytest.raises(InvalidInput, match="which is taken"):
         read("", models=[str(model), str(write_model(tmp_path / "Tiny.gguf"))])
+    with pytest.raises(InvalidInput, match="which is taken"):
+        read('[models.m]\nsource = "a/b"\naliases = ["Tiny"]', models=[str(model)])
     with pytest.raises(InvalidInput, match="not an Ollama store"):
         read("", from_ollama=str(tmp_path))
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slotwise.errors import InvalidInput, Unavailable
-from slotwise.jobs.arguments import ContainerArgs
+from slotwise.jobs.format.arguments import ContainerArgs
 from slotwise.jobs.providers.base import Launch, Sample
 from slotwise.jobs.providers.container.blueprint import container_body, host_name
 from slotwise.jobs.providers.container.engine import Product

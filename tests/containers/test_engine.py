@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 
 from slotwise.errors import InvalidInput, Unavailable
-from slotwise.jobs.providers.container import ContainerProvider
 from slotwise.jobs.providers.container.engine import Engine, candidates
 from slotwise.jobs.providers.container.images import ensure_image, split_reference
+from slotwise.jobs.providers.container.provider import ContainerProvider
 from slotwise.jobs.settings import JobSettings
 
 DOCKER = {

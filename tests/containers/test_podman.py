@@ -13,9 +13,9 @@ import msgspec
 import pytest
 
 from slotwise.errors import Unavailable
-from slotwise.jobs.arguments import ContainerArgs, VolumeArgs
+from slotwise.jobs.format.arguments import ContainerArgs, VolumeArgs
 from slotwise.jobs.providers.base import Launch
-from slotwise.jobs.providers.container import ContainerProvider
+from slotwise.jobs.providers.container.provider import ContainerProvider
 from slotwise.jobs.settings import JobSettings
 from tests.containers.origin import sha256
 from tests.support.podman import IMAGE
@@ -146,6 +146,11 @@ async def test_a_later_server_ends_what_was_left_and_keeps_the_volumes(job, podm
     assert podman.get("/containers/json?all=true") == []
     assert await job.provider.set_up(job.id) == job.gateway
     assert await job.run(cmd="cat /data/file", volumes=volumes) == (0, "kept\n")
+
+
+async def test_a_network_that_appears_while_it_is_being_made_is_used(job):
+    await job.provider.clean_up(job.id)
+    assert len(set(await asyncio.gather(*(job.provider.set_up(job.id) for _ in range(4))))) == 1
 
 
 async def test_a_cancelled_start_leaves_no_container(job, podman):

@@ -5,8 +5,8 @@ import msgspec
 import pytest
 from yarl import URL
 
-from slotwise.jobs.arguments import ContainerArgs, Resource, S3Keys
-from slotwise.jobs.providers.container.fetchable import ModelName, parse_model, unfetchable
+from slotwise.jobs.format.arguments import ContainerArgs, Resource, S3Keys
+from slotwise.jobs.format.fetchable import ModelName, parse_model, unfetchable
 from slotwise.jobs.providers.container.resources.mounts import fetch_mounts
 from slotwise.jobs.providers.container.resources.remote import FetchError
 from slotwise.jobs.providers.container.resources.s3 import readings

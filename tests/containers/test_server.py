@@ -1,13 +1,12 @@
 """Container jobs through a real server."""
 
 import json
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import yaml
 
+from tests.manual.pages import examples
 from tests.support.fake_runner import FakeRunner, text
 from tests.support.jobs import Remote, job, op, statuses
 from tests.support.models import tiny_gguf
@@ -86,9 +85,8 @@ def test_after_a_kill_the_interrupted_op_runs_again_and_finished_ones_do_not(ser
 
 
 def test_the_example_in_the_manual_runs(server):
-    manual = (Path(__file__).parents[2] / "docs" / "containers.md").read_text()
-    example = re.search("```yaml\n(.*?)```", manual, re.DOTALL)[1].replace("busybox", IMAGE)
-    remote = Remote(server, yaml.safe_load(example))
+    (example,) = examples("docs/containers.md", "yaml")
+    remote = Remote(server, yaml.safe_load(example.replace("busybox", IMAGE)))
     assert eventually(lambda: remote.output("client")) == ["hello"]
     remote.post("/stop")
     remote.ended()

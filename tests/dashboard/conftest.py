@@ -1,11 +1,10 @@
-import os
 import re
-import shutil
 
 import pytest
 
 from tests.support.fake_runner import FakeRunner
 from tests.support.models import tiny_gguf
+from tests.support.programs import require
 from tests.support.server import Server
 
 PATIENCE_MS = 30_000
@@ -28,10 +27,7 @@ def server(tmp_path_factory):
 # Not for the session: while Playwright runs, its event loop keeps async tests from starting theirs.
 @pytest.fixture(scope="module")
 def browser():
-    if (executable := shutil.which("chromium")) is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "the dashboard's tests need `chromium` on PATH"
-        )
+    executable = require("chromium")
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=PATIENCE_MS)

@@ -1,6 +1,5 @@
 """Gives a server something to show."""
 
-import re
 from contextlib import contextmanager
 from urllib.parse import quote
 
@@ -47,7 +46,3 @@ def worker(server, name, **fields):
     worker_id = call(server, "POST", "/v1/workers/register", registration)["worker_id"]
     call(server, "POST", f"/v1/workers/{worker_id}/heartbeat", {"heartbeat": {"health": "HEALTHY"}})
     return worker_id
-
-
-def dashboard_link(banner):
-    return re.search(r"Dashboard: +(\S+)", banner)[1]

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.scenes import HOSTILE, call, dashboard_link, enqueue, resource, running, worker
+from tests.dashboard.scenes import HOSTILE, call, enqueue, resource, running, worker
 from tests.support.jobs import FOREVER, job, op, python
 from tests.support.server import Server
 
@@ -35,7 +35,7 @@ def elements(page):
 
 
 def test_the_printed_link_signs_in_and_leaves_the_address_bar(visit, server):
-    link = dashboard_link(server.log)
+    link = server.cli("dashboard").stdout.strip()
     page = visit(server, link=link)
     expect(page.get_by_role("heading", name="Slots")).to_be_visible()
     assert page.url == f"{server.url}/#/"
@@ -124,7 +124,8 @@ def test_cancelling_never_hits_another_tenants_request_of_the_same_id(visit, ser
     page = overview_of(visit, server, "shared")
     button(rows(page, "Waiting").filter(has_text="theirs"), "Cancel twin").click()
     button(page, "Cancel request").click()
-    expect(page.get_by_text("another tenant has the same id")).to_be_visible()
+    expect(rows(page, "Waiting")).to_contain_text(["ours"])
+    expect(rows(page, "Waiting")).to_have_count(1)
     assert call(server, "GET", "/v1/admission/requests/twin")["status"] == "queued"
 
 

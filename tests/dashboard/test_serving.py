@@ -3,11 +3,8 @@
 import time
 from types import SimpleNamespace
 
-import pytest
-
-from slotwise.auth import Authority
+from slotwise.auth.authority import Authority
 from slotwise.server.banner import _dashboard_link
-from tests.dashboard.scenes import dashboard_link
 
 
 def test_the_files_are_open_to_all_under_a_strict_policy(server):
@@ -23,24 +20,22 @@ def test_the_files_are_open_to_all_under_a_strict_policy(server):
 
 
 def test_the_link_has_a_short_lived_grant_of_its_own(server):
-    address, _, token = dashboard_link(server.log).partition("#grant=")
-    assert address == f"{server.url}/" and server.token not in server.log
+    address, _, token = server.cli("dashboard").stdout.strip().partition("#grant=")
+    assert address == f"{server.url}/"
     with Authority(server.data_dir) as authority:
         grant = authority.verify(token)
     assert grant.operator and not grant.root and grant.expires_at_ms <= (time.time() + 3_600) * 1000
 
 
-@pytest.mark.parametrize(
-    ("requires_grant", "is_terminal", "signs_in"),
-    [(True, False, False), (True, True, True), (False, False, True), (False, True, True)],
-)
-def test_a_server_that_requires_grants_prints_one_only_to_a_terminal(
-    tmp_path, monkeypatch, requires_grant, is_terminal, signs_in
-):
-    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+def test_a_log_gets_the_address_and_no_grant(server):
+    assert f"Dashboard: {server.url}/ (`slotwise dashboard`" in server.log and "eyJ" not in server.log
+
+
+def test_a_terminal_gets_a_link_that_signs_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     with Authority(tmp_path) as authority:
-        parts = SimpleNamespace(authority=authority, gate=SimpleNamespace(requires_grant=requires_grant))
-        link = _dashboard_link(parts, SimpleNamespace(listen_url="http://0.0.0.0:8470"))
+        link = _dashboard_link(
+            SimpleNamespace(authority=authority), SimpleNamespace(listen_url="http://0.0.0.0:8470")
+        )
         address, _, token = link.partition("#grant=")
-        assert address == "http://localhost:8470/"
-        assert bool(token) == signs_in == bool(authority.list()["grants"])
+        assert address == "http://localhost:8470/" and authority.verify(token).operator

@@ -1,5 +1,6 @@
 """`slotwise top`, into a pipe and on a terminal."""
 
+import json
 import os
 import re
 import select
@@ -23,7 +24,8 @@ def test_without_a_terminal_it_prints_everything_once_as_text(server):
     call(server, "POST", "/v1/runners", {"model": "tiny"})
     worker(server, "topper")
     with running(server, job(op("a", FOREVER))) as job_id:
-        done = server.cli("top")
+        done, data = server.cli("top"), json.loads(server.cli("top", "--json").stdout)
+    assert data["jobs"][0]["job_id"] == job_id and data["status"]["queue"]
     assert done.returncode == 0 and "\x1b" not in done.stdout
     for line in (
         r"top +■ 1/1 +1 ",

@@ -12,7 +12,7 @@ FAKE_MODELS = {
     "one": 'parallel = 1\naliases = ["uno", "chat-*@interactive", "bulk@batch"]',
     "two": "parallel = 2\nnum_ctx = 64\nembeddings = true\nreranking = true",
     "guarded": "parallel = 3\nreserved_slots = 1\nembeddings = true",
-    "narrow": "parallel = 1\nmax_queue = 1",
+    "narrow": "parallel = 1\nmax_queue = 1\nreranking = true",
     "frail": "parallel = 1",
     "cold": "parallel = 1",
 }

@@ -85,6 +85,7 @@ async def test_a_grant_sees_and_uses_only_its_models(rig):
         (asking("one", stream="yes"), {}, 400, "stream"),
         (asking("one", stream_options=3), {}, 400, "stream_options"),
         (asking("one", suffix="}"), {}, 400, "suffix"),
+        (asking("one", echo=True), {}, 400, "echo"),
         (asking("one", n=0), {}, 400, "n must"),
         (asking("two", n=3), {}, 400, "parallel"),
         (asking("one@batch", stop=[1]), {}, 400, "stop"),
@@ -167,6 +168,11 @@ async def test_an_array_of_inputs_takes_the_slots_it_can_have(rig):
     rig.start(rig.call({"model": "two", "input": inputs}, path="/v1/embeddings"))
     assert (await rig.queued(1))[0]["slots"] == 2
     holder.leave()
+
+
+async def test_a_reranker_gives_no_embeddings(rig):
+    refusal = await rig.call({"model": "narrow", "input": "a"}, path="/v1/embeddings", status=400)
+    assert "not set up for embeddings" in refusal["error"]["message"]
 
 
 async def test_rerank_ranks_across_rounds(rig):

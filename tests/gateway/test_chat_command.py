@@ -1,9 +1,10 @@
 import asyncio
+import json
 import os
 import pty
 import subprocess
 
-from tests.gateway.rig import BATCH
+from tests.gateway.rig import BATCH, content
 from tests.support.fake_runner import text
 from tests.support.server import SLOTWISE, environment
 
@@ -15,6 +16,10 @@ async def test_a_prompt_and_piped_text_overtake_batch_work(rig):
     )
     assert (done.returncode, done.stdout) == (0, text(3) + "\n")
     assert "Sum up:\n\nnotes" in rig.questions()
+
+
+async def test_json_is_the_whole_completion(rig):
+    assert content(json.loads(rig.server.cli("chat", "one", "hi", "--json", input="").stdout)) == text(8)
 
 
 async def test_an_unknown_model_is_one_clear_line(rig):

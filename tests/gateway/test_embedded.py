@@ -1,31 +1,40 @@
-"""The gateway without a server, as job ops use it."""
+"""The gateway inside the test's process, where its clocks and its scheduler can be reached."""
 
 import asyncio
 import time
 
 import pytest
+from aiohttp import ClientTimeout, web
+from aiohttp.test_utils import TestClient, TestServer
 
 from slotwise.admission.scheduler import AsyncScheduler
 from slotwise.core.caller import EMBEDDED
 from slotwise.errors import LeaseLost, Unavailable
-from slotwise.gateway import Gateway
+from slotwise.gateway.delivery import Delivery
 from slotwise.gateway.dialects.openai import Chat
+from slotwise.gateway.service import Gateway
 from slotwise.gateway.settings import GatewaySettings
 from slotwise.gateway.ticket import write_ticket
 from slotwise.runners.pool import ModelPool
 from slotwise.runners.settings import ModelSettings, RunnerSettings
-from tests.gateway.rig import WITH_USAGE, Stream, asking, content
+from tests.gateway.rig import CHAT, WITH_USAGE, Stream, asking, content
 from tests.support.fake_runner import FakeRunner, text
 from tests.support.models import real_model, real_ollama
 
 HELD = asking("m", fake={"hold_after": 2})
 
 
+async def chat(gateway, body, priority=None):
+    exchange = Chat(body)
+    ticket = write_ticket(gateway.models.catalogue, exchange.body, EMBEDDED, priority=priority)
+    return await gateway.answer(ticket, exchange)
+
+
 class Embedded:
     skew_ms = 0
 
     async def hold(self, **options):
-        call = asyncio.create_task(self.gateway.chat(HELD, **options))
+        call = asyncio.create_task(chat(self.gateway, HELD, **options))
         await asyncio.to_thread(self.fake.wait_for, "request")
         return call, (await self.scheduler.status()).queue[0]
 
@@ -49,25 +58,37 @@ async def embedded(tmp_path):
             await pool.close()
 
 
-async def test_chat_carries_its_job_to_the_scheduler(embedded):
-    call, request = await embedded.hold(
-        priority="verification", agent="op", unblocks=2, mission_id="j", execution_id="o"
-    )
-    assert (request.logical_agent_id, request.mission_id, request.execution_id) == ("op", "j", "o")
-    assert request.effective_priority - request.priority_parts.aging == 300
+async def test_a_call_waits_no_longer_than_queue_timeout(embedded):
+    call, _ = await embedded.hold()
     with pytest.raises(Unavailable) as refusal:
-        await embedded.gateway.chat(asking("m"))
+        await chat(embedded.gateway, asking("m"))
     assert refusal.value.code == "queue_timeout"
     embedded.fake.release()
     assert content(await call) == text(8)
     assert "stream" not in HELD
 
 
+async def test_a_stream_outlasts_a_day(embedded, monkeypatch):
+    async def infer(request):
+        exchange = Chat(await request.json())
+        ticket = write_ticket(embedded.gateway.models.catalogue, exchange.body, EMBEDDED)
+        return await Delivery(embedded.gateway, request, ticket).deliver(exchange)
+
+    app, loop = web.Application(), asyncio.get_running_loop()
+    app.router.add_post(CHAT, infer)
+    async with TestClient(TestServer(app), timeout=ClientTimeout(total=None)) as client:
+        stream = await Stream(await client.post(CHAT, json=HELD | {"stream": True})).read_pieces(2)
+        monkeypatch.setattr(loop, "time", lambda: time.monotonic() + 86_400)
+        await asyncio.sleep(0)  # Every timer that was set for that day is now due.
+        embedded.fake.release()
+        assert (await stream.finish()).text == text(8)
+
+
 @pytest.mark.parametrize(("priority", "rank"), [("batch", 0), ("interactive", 3)])
 async def test_the_first_token_is_reported_once(embedded, priority, rank):
     heard = []
     embedded.gateway.on_first_token = lambda *report: heard.append(report)
-    await embedded.gateway.chat(asking("m", fake={"prefill_ms": 20, "token_ms": 1}), priority=priority)
+    await chat(embedded.gateway, asking("m", fake={"prefill_ms": 20, "token_ms": 1}), priority=priority)
     assert [(model, heard_rank, seconds >= 0.02) for model, heard_rank, seconds in heard] == [
         ("m", rank, True)
     ]
@@ -107,13 +128,13 @@ async def test_a_reply_continues_on_ollamas_runner_too(tmp_path):
         try:
             await pool.configure(RunnerSettings(), {"m": model})
             gateway = Gateway(scheduler, pool)
-            undisturbed = await gateway.chat(counting)
+            undisturbed = await chat(gateway, counting)
 
             exchange, outlet = Chat(counting | WITH_USAGE), Collected()
             ticket = write_ticket(pool.catalogue, exchange.body, EMBEDDED, priority="batch")
             streaming = asyncio.create_task(gateway.stream(ticket, exchange, outlet))
             await outlet.speaking.wait()
-            await gateway.chat(asking("m", max_tokens=1), priority="interactive")
+            await chat(gateway, asking("m", max_tokens=1), priority="interactive")
             await streaming
             assert (await scheduler.status()).aggregate.preempted_count == 1
         finally:

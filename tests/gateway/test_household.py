@@ -1,32 +1,27 @@
 """Follows docs/how-to/household.md: its configuration, its command, and its three kinds of client."""
 
 import asyncio
-import re
 import shlex
-from pathlib import Path
 
 import anthropic
 import ollama
 import openai
 
 from tests.gateway.rig import FakeRig, asking, until
+from tests.manual.pages import examples
 from tests.support.fake_runner import FakeRunner, text
 from tests.support.models import SMOL, tiny_gguf
 from tests.support.server import Server
 
-PAGE = (Path(__file__).parents[2] / "docs/how-to/household.md").read_text()
+(CONFIG,), (COMMAND,) = (examples("docs/how-to/household.md", language) for language in ("toml", "sh"))
 MESSAGES = asking("")["messages"]
-
-
-def block(language):
-    return re.search(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)[1]
 
 
 async def test_the_person_and_the_agent_overtake_the_script_which_loses_nothing(tmp_path):
     fake = FakeRunner(tmp_path)
-    config = fake.config() + block("toml").replace(SMOL, str(tiny_gguf(tmp_path / "home.gguf")))
+    config = fake.config() + CONFIG.replace(SMOL, str(tiny_gguf(tmp_path / "home.gguf")))
     with Server(tmp_path, config) as server:
-        key = server.cli(*shlex.split(block("sh"))[1:]).stdout.strip()
+        key = server.cli(*shlex.split(COMMAND)[1:]).stdout.strip()
         async with (
             FakeRig(server, fake) as rig,
             openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key=key) as script,

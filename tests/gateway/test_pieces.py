@@ -15,6 +15,7 @@ from slotwise.gateway.dialects.anthropic import Messages
 from slotwise.gateway.dialects.openai import Chat
 from slotwise.gateway.relay import Relay
 from slotwise.gateway.stops import Stops
+from slotwise.gateway.work import failure
 from slotwise.runners.client import Features, RunnerClient, RunnerReply
 from tests.gateway.rig import asking, content, sse
 
@@ -167,3 +168,14 @@ def test_tool_calls_stay_apart_however_they_are_numbered(indexes):
 async def test_a_reply_that_is_no_answer_is_an_error(reply, content_type, complaint):
     with pytest.raises(RunnerError, match=complaint):
         await Relay(Chat(asking("m")), None).attempt(Canned([reply], content_type), None)
+
+
+def test_a_full_context_is_worded_as_clients_that_compact_expect():
+    error = failure({"type": "exceed_context_size_error", "message": "600 tokens, and room for 512"}, 400)
+    assert error.code == "context_length_exceeded"
+    assert error.message.startswith("the prompt is too long") and "room for 512" in error.message
+
+
+def test_asking_an_encoder_for_text_is_the_clients_error():
+    error = failure({"message": "the current context does not logits computation. skipping"}, 500)
+    assert (error.status, error.code) == (400, "unsupported")

@@ -13,7 +13,9 @@ import pytest
 from tests.gateway.rig import BATCH, CHAT, INTERACTIVE, WITH_USAGE, asking, content, until
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
-SHORT = {"temperature": 0, "max_tokens": 8}
+# One sentence. What follows it is a close choice, which a cached prompt tips on some processors.
+ANSWER_TOKENS = 7
+SHORT = {"temperature": 0, "max_tokens": ANSWER_TOKENS}
 ENDLESS = {"temperature": 0, "max_tokens": 400, "ignore_eos": True}
 CITY = {
     "type": "object",
@@ -83,7 +85,7 @@ def test_openai_client(_real_rig):
 def test_anthropic_client(_real_rig):
     client = anthropic.Anthropic(base_url=_real_rig.url, api_key="anything", max_retries=0)
     asked = {"model": "smol", "messages": FRANCE, "max_tokens": 8, "extra_body": {"temperature": 0}}
-    assert [model.id for model in client.models.list()] == ["smol", "pair"]
+    assert {model.id: model.max_input_tokens for model in client.models.list()} == {"smol": 512, "pair": 512}
 
     message = client.messages.create(**asked)
     assert "Paris" in message.content[0].text
@@ -114,7 +116,7 @@ def test_anthropic_client(_real_rig):
 
 def test_ollama_client(_real_rig):
     client = ollama.Client(_real_rig.url)
-    options = {"temperature": 0, "num_predict": 8, "num_ctx": 100_000}
+    options = {"temperature": 0, "num_predict": ANSWER_TOKENS, "num_ctx": 100_000}
     reply = client.chat("smol:latest", FRANCE, options=options)
     assert "Paris" in reply.message.content
     runners = _real_rig.server.request("GET", "/v1/runners").json["runners"]
@@ -217,6 +219,16 @@ async def test_an_assembled_reply_equals_the_runners_own(real, path, body):
         own = await (await direct.post(path, json=body)).json()
     assert ("tools" in body) == ("tool_calls" in json.dumps(own))
     assert comparable(await real.call(body, path=path)) == comparable(own)
+
+
+async def test_a_stream_that_asks_for_no_usage_ends_with_its_timings(real):
+    stream = await real.streamed(asking("smol", max_tokens=3, ignore_eos=True))
+    assert b"usage" not in stream.raw
+    assert stream.chunks[-1]["timings"]["predicted_n"] == 3
+
+
+async def test_a_malformed_tool_is_the_clients_error(real):
+    assert "tool" in (await real.call(asking("pair", tools=[{}]), status=400))["error"]["message"]
 
 
 async def test_usage_counts_every_choice(real):

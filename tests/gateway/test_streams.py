@@ -31,6 +31,26 @@ async def test_work_abandoned_in_the_queue_never_reaches_the_runner(rig, stream)
     assert rig.questions() == ["occupy", "next"]
 
 
+async def test_explain_says_whether_the_model_is_loaded(rig):
+    def model_status():
+        return rig.server.request("GET", "/v1/admission/requests/curious/explain").json["model_status"]
+
+    rig.server.request("DELETE", "/v1/runners/cold")
+    request = {"inference_request_id": "curious"}
+    await rig.call(request | {"resource_id": "cold", "logical_agent_id": "a"}, path="/v1/admission/enqueue")
+    assert model_status() == "not loaded"
+    rig.fake.set(hold_load=1)
+    try:
+        loading = rig.start(rig.call({"model": "cold"}, path="/api/generate"))
+        await rig.runner_saw("launch")
+        assert model_status() == "loading"
+    finally:
+        rig.fake.set(hold_load=0)
+    await loading
+    assert model_status() == "ready"
+    await rig.call(request, path="/v1/admission/cancel")
+
+
 async def test_work_abandoned_while_loading_never_reaches_the_runner(rig):
     rig.server.request("DELETE", "/v1/runners/cold")
     rig.fake.set(hold_load=1)
@@ -47,7 +67,10 @@ async def test_work_abandoned_while_loading_never_reaches_the_runner(rig):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_client_that_leaves_frees_the_runners_slot(rig, stream):
-    await rig.occupy("two")
+    def runner_status():
+        return rig.server.request("GET", "/v1/runners/two").json["status"]
+
+    other = await rig.occupy("two")
     cancelled = rig.totals("two")["cancelled_count"]
 
     async def ask():
@@ -58,6 +81,9 @@ async def test_a_client_that_leaves_frees_the_runners_slot(rig, stream):
     call.cancel()
     await rig.runner_saw("end", outcome="left")
     await until(lambda: rig.totals("two")["cancelled_count"] == cancelled + 1)
+    assert runner_status() == "busy"
+    other.leave()
+    await until(lambda: runner_status() == "ready")
 
 
 async def test_a_client_that_stops_reading_loses_its_slot(rig):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,10 +13,12 @@ import psutil
 import pytest
 from click.testing import CliRunner
 
-from slotwise import Scheduler
+from slotwise import Scheduler, Unavailable
+from slotwise.cli.local_server import is_served
 from slotwise.cli.main import slotwise
+from slotwise.client.address import locate
 from tests.http.blocking import load, totals
-from tests.support.server import SLOTWISE, Server, environment, eventually
+from tests.support.server import SLOTWISE, Server, environment, eventually, run_cli
 
 # Prints its own pid and that of an orphan, in another session, that ignores SIGTERM.
 TREE = """echo $$ $(setsid sh -c 'trap "" TERM; echo $$; exec sleep 600 >&- 2>&-' &); exec sleep 600"""
@@ -128,7 +131,8 @@ def test_the_command_keeps_the_terminal_and_its_ctrl_c(place, name, hold):
     script = (
         "trap 'echo interrupted; exit 5' INT; read word </dev/tty; echo $word; while :; do sleep 0.02; done"
     )
-    process = hold(place, name, "--", "sh", "-c", script, launcher=["setsid", "--ctty"], stdin=terminal)
+    launcher = ["env", "--default-signal=INT", "setsid", "--ctty"]  # A shell has its `&` jobs ignore SIGINT.
+    process = hold(place, name, "--", "sh", "-c", script, launcher=launcher, stdin=terminal)
     with open(controller, "wb", buffering=0) as keyboard, open(terminal):  # noqa: PTH123
         keyboard.write(b"typed\n")
         assert process.stdout.readline() == "typed\n"
@@ -263,3 +267,15 @@ sys.exit(", ".join({"aiohttp", "numpy"} & sys.modules.keys()) or None)
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "RESOURCE|--gpu [SIZE] -- COMMAND" in result.stdout
+
+
+def test_a_data_directory_never_leads_to_another_ones_server(tmp_path):
+    with Server(tmp_path, "[resources.gpu0]\ncapacity = 1") as server:
+        assert server.cli("ledger", "backup", tmp_path / "backup").returncode == 0
+        copy = tmp_path / "copy"
+        assert run_cli("ledger", "restore", tmp_path / "backup", "--data-dir", copy).returncode == 0
+        with pytest.raises(Unavailable, match="no server is using"):
+            locate(None, None, copy, None)
+        for name in ("server.json", "server.lock"):
+            shutil.copy(server.data_dir / name, copy)
+        assert is_served(server.data_dir) and not is_served(copy)

@@ -10,7 +10,8 @@ import pytest
 import uvloop
 
 from slotwise import limits
-from slotwise.auth import Authority, Subject, Terms
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
 from tests.http.raw import ODD, post, request
 from tests.http.twins import Twin, read_answers
 

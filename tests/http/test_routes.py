@@ -194,3 +194,12 @@ def test_sigterm_ends_a_wait_with_a_reply(tmp_path):
     assert "Traceback" not in server.log
     with Scheduler(server.data_dir) as scheduler:
         assert load(scheduler, "gpu") == (0, 0)
+
+
+def test_resources_come_in_pages(tmp_path):
+    config = "".join(f"[resources.{name}]\ncapacity = 1\n" for name in "cab")
+    with Server(tmp_path, config) as server:
+        first = server.request("GET", "/v1/resources?limit=2").json
+        last = server.request("GET", f"/v1/resources?limit=2&after={first['next']}").json
+    assert [each["resource_id"] for each in first["resources"] + last["resources"]] == ["a", "b", "c"]
+    assert "next" not in last

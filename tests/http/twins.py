@@ -6,7 +6,7 @@ import itertools
 import socket
 
 from slotwise import AsyncScheduler
-from slotwise.config import Config, ServerSettings
+from slotwise.config.settings import Config, ServerSettings
 from slotwise.server.app import start_app
 from slotwise.server.calls import stopping_error
 from slotwise.server.gate import Gate

@@ -3,17 +3,16 @@
 import os
 from collections import Counter
 
-import psutil
 import pytest
 
-from tests.support.jobs import Remote, by_id, job, op, statuses
+from tests.support.jobs import Remote, by_id, job, op, processes_in, statuses
 from tests.support.server import Server, eventually
 
 # No one outside can time a kill to a state that lasts a millisecond. So the server imports this as it starts:
 # it holds a job still after a chosen step of its engine, while the ops that it has launched run on.
 HOLD_STILL = """
 from pathlib import Path
-from slotwise.jobs.driver import Driver
+from slotwise.jobs.running.driver import Driver
 
 hear = Driver.hear
 
@@ -57,10 +56,6 @@ def steps_taken(folder):
 
 def runs(folder):
     return Counter((folder / "runs").read_text().split() if (folder / "runs").exists() else ())
-
-
-def processes_in(folder):
-    return [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(f"{folder}/")]
 
 
 @pytest.mark.slow

@@ -6,12 +6,12 @@ import msgspec
 import pytest
 
 from slotwise.errors import Conflict
-from slotwise.jobs import messages as m
-from slotwise.jobs.arguments import RestartPolicy
-from slotwise.jobs.engine import Engine
-from slotwise.jobs.plan import is_service
-from slotwise.jobs.states import ENDED, OUTCOME_OF, JobState, OpState
-from slotwise.jobs.validation import validate
+from slotwise.jobs.engine import messages as m
+from slotwise.jobs.engine.engine import Engine
+from slotwise.jobs.engine.states import ENDED, OUTCOME_OF, JobState, OpState
+from slotwise.jobs.format.arguments import RestartPolicy
+from slotwise.jobs.format.plan import is_service
+from slotwise.jobs.format.validation import validate
 from tests.support.jobs import chat, container, job, op
 
 CHECKED = {"port": 80, "health_checks": [{"type": "http"}]}

@@ -6,9 +6,9 @@ import socket
 import aiohttp
 import pytest
 
+from slotwise import Job, JobSettings
 from slotwise.errors import InvalidInput
-from slotwise.jobs import Job, JobSettings
-from slotwise.jobs.arguments import ProcessArgs
+from slotwise.jobs.format.arguments import ProcessArgs
 from slotwise.jobs.providers.base import Launch
 from slotwise.jobs.providers.process import ProcessProvider
 from tests.support.jobs import job, op

@@ -10,11 +10,12 @@ import psutil
 import pytest
 from aiohttp import web
 
+from slotwise import InvalidDefinition, Job, JobSettings
 from slotwise.errors import Conflict, NotFound, StorageError
-from slotwise.jobs import InvalidDefinition, Job, JobSettings
 from slotwise.jobs.store import JobStore
-from slotwise.telemetry import Sample
+from slotwise.telemetry.types import Sample
 from tests.support.jobs import FOREVER, by_id, chat, container, free_port, job, op, python, statuses
+from tests.support.programs import missing
 
 QUICK = JobSettings(stop_grace=0.3, restart_delay=0.005, health_interval=0.02)
 SERVE = """
@@ -222,9 +223,9 @@ async def test_each_way_of_failing_names_its_cause():
         "folder": "as work_dir",
         "slow": "expired after its timeout of 0.05 s",
         "killed": "exited with code 137",
-        "runaway": 'the result "r" has a pattern that takes too long',
+        "runaway": 'the result "r" has a pattern that takes over 0.25 s',
         "remote": "no worker satisfies",
-        "gpu": "needs a memory plan",
+        "gpu": "needs a server's memory plan",
     }
     for op_id, cause in expected.items():
         assert ops[op_id]["status"] == "failed" and cause in ops[op_id]["error"], ops[op_id]
@@ -361,6 +362,7 @@ async def test_events_logs_and_subscriptions():
         assert sorted(entry.message for entry in await each.get_logs_by_op("a")) == ["err", "noted", "out"]
     assert ([entry.message for entry in lines], errors) == (["out", "b"], [])
     assert heard == [event for event in events if event["type"] == "op"]
+    assert [e["attempt"] for e in heard if e["op_id"] == "a"] == [0, 0, 1, 1, 1]
     assert [e["status"] for e in heard if e["op_id"] == "b"] == [
         "pending",
         "waiting",
@@ -387,6 +389,7 @@ async def test_stats_cover_the_process_tree_and_can_be_queried():
         for at_ms in (1_000, 1_400, 2_000, 2_500):
             each.add_stat("b", Sample(cpu_percent=at_ms), at_ms)
         assert [stat.timestamp for stat in await each.query_stats(1_000, 2_500, 1_000)] == [1_000, 2_000]
+        assert (await each.query_series(1_000, 2_500, 1_000))["b"]["cpu_percent"].tolist() == [1_000, 2_000]
         assert [stat.op_id for stat in await each.get_latest_stat_per_op(2_500)] == ["b", "a"]
         assert len(await each.get_all_stats()) == 4 + len(await each.get_stats_by_op("a"))
 
@@ -402,6 +405,11 @@ async def test_the_plan_and_the_values_can_be_read_and_set():
     )
     async with Job(definition) as each:
         each.validate_execution_plan()
+        ops = each.create_operation_map()
+        ops["a"]["execution"]["depends_on"] = ["b"]
+        with pytest.raises(InvalidDefinition, match="cycle"):
+            each.validate_execution_plan(ops.values())
+        assert each.create_execution_plan()[0].group == "main"
         assert list(each.create_operation_map()) == each.create_execution_plan()[0].ops == ["a", "b"]
         assert each.create_dependency_map() == {"a": ([], ["b"]), "b": (["a"], [])}
         assert each.get_by_path("a", "host") is None
@@ -424,7 +432,7 @@ async def test_the_plan_and_the_values_can_be_read_and_set():
 
 AS_PID_1 = """
 import asyncio, os, psutil
-from slotwise.jobs import Job
+from slotwise import Job
 
 async def main():
     me, counts = psutil.Process(), []
@@ -447,6 +455,6 @@ asyncio.run(main())
 def test_as_pid_1_zombies_and_descriptors_stay_flat():
     namespace = ["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if subprocess.run([*namespace, "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("this machine does not allow PID namespaces")
+        missing("this machine does not allow PID namespaces")
     done = subprocess.run([*namespace, sys.executable, "-c", AS_PID_1], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("1 0\n", "")

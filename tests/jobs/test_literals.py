@@ -7,16 +7,16 @@ import regex
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from slotwise import JobSettings, limits
 from slotwise.errors import InvalidInput
-from slotwise.jobs import JobSettings
-from slotwise.jobs.definition import ResultRule
-from slotwise.jobs.expansion import launch_args
-from slotwise.jobs.literals import Expander
+from slotwise.jobs.engine.states import OpState
+from slotwise.jobs.format.definition import ResultRule
+from slotwise.jobs.format.expansion import launch_args
+from slotwise.jobs.format.literals import Expander
+from slotwise.jobs.format.results import Matcher
+from slotwise.jobs.format.validation import validate
 from slotwise.jobs.providers.base import Address
-from slotwise.jobs.results import Matcher
-from slotwise.jobs.states import OpState
-from slotwise.jobs.validation import validate
-from slotwise.jobs.values import Values
+from slotwise.jobs.running.values import Values
 from tests.support.jobs import chat, container, job, op
 
 RESULTS = {
@@ -87,6 +87,7 @@ def test_addresses_are_those_by_which_the_reader_gets_there():
     assert values.lookup("ops.local.endpoint.81") == "127.0.0.1:81"
     assert values.lookup("ops.src.1.deployment_endpoint") == "box.example:4000"
     assert values.lookup("global.frps_address") == "box.example"
+    assert values.lookup("ops.local.endpoint.81", this_machine="fd00::1") == "[fd00::1]:81"
 
 
 def test_a_missing_or_unfit_value_is_named():
@@ -353,3 +354,15 @@ def test_results_are_bounded():
     with pytest.raises(InvalidInput, match=r"passes the limit of 16\.0 MiB"):
         for _ in range(300):
             matcher.feed("stdout", b"x" * 65_535 + b"\n")
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r"])
+@pytest.mark.parametrize("chunk_bytes", [65_536, 2 * limits.MATCHED_LINE_BYTES])
+def test_only_the_start_of_an_overlong_line_is_matched_however_it_arrives(chunk_bytes, ending):
+    results = {}
+    matcher = Matcher({"end": ResultRule(regex="(?<=x)[a-w]+$|^next")}, results)
+    line = b"x" * (limits.MATCHED_LINE_BYTES - 4) + b"kept" + b"cut" * 50_000 + ending
+    for first in range(0, len(line), chunk_bytes):
+        matcher.feed("stdout", line[first : first + chunk_bytes])
+    matcher.feed("stdout", b"next\n")
+    assert results == {"end": ["kept", "next"]}

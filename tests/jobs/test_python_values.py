@@ -4,8 +4,8 @@ from ipaddress import ip_address
 
 import pytest
 
+from slotwise import Job
 from slotwise.errors import Conflict, InvalidInput
-from slotwise.jobs import Job
 from tests.support.jobs import job, op
 
 

@@ -135,6 +135,7 @@ def test_the_list_is_paged_newest_first(server):
     second = server.request("GET", f"/v1/jobs?limit=2&after={first['next']}", token=token).json
     assert ([each["job_id"] for each in first["jobs"] + second["jobs"]], second["next"]) == (ids[::-1], None)
     assert server.request("GET", "/v1/jobs?status=failed", token=token).json["jobs"] == []
+    assert len(server.request("GET", "/v1/jobs?status=&limit=&after=", token=token).json["jobs"]) == 3
 
 
 def test_tenants_and_subjects_are_kept_apart(server):

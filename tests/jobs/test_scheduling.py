@@ -2,7 +2,7 @@
 
 import pytest
 
-from slotwise.jobs import Job
+from slotwise import Job
 from tests.support.fake_runner import text
 from tests.support.jobs import FOREVER, Remote, by_id, chat, job, op, python, statuses
 from tests.support.server import eventually

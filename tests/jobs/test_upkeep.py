@@ -1,39 +1,49 @@
 """Looking at jobs that have ended, and slips in starting one."""
 
+import asyncio
+
 import pytest
 
-from slotwise.errors import InvalidInput, NotFound
-from slotwise.jobs import InvalidDefinition, Job, JobService, JobSettings, service
-from slotwise.jobs.facilities import Facilities
+from slotwise import InvalidDefinition, Job, JobSettings, limits
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
+from slotwise.errors import Conflict, InvalidInput, NotFound, QueueFull
+from slotwise.jobs import service
+from slotwise.jobs.format.validation import validate
 from slotwise.jobs.providers.choice import Providers
+from slotwise.jobs.running.runtime import Runtime
+from slotwise.jobs.service import JobService
 from slotwise.jobs.store import JobStore
-from slotwise.jobs.validation import validate
-from slotwise.telemetry import Telemetry
-from tests.support.jobs import Remote, job, op
+from slotwise.telemetry.service import Telemetry
+from tests.support.jobs import FOREVER, Remote, job, op
+from tests.support.server import Server
 
 
-async def test_an_ended_job_is_rebuilt_once_and_only_a_few_are_kept(tmp_path, monkeypatch):
+@pytest.fixture
+async def jobs(tmp_path):
+    settings, telemetry = JobSettings(), Telemetry(tmp_path)
+    providers = Providers(settings, None)
+    jobs = JobService(
+        Runtime(settings=settings, store=JobStore(tmp_path), telemetry=telemetry, providers=providers)
+    )
+    yield jobs
+    await jobs.close()
+    telemetry.close()
+
+
+async def test_an_ended_job_is_rebuilt_once_and_only_a_few_are_kept(jobs, tmp_path, monkeypatch):
     monkeypatch.setattr(service, "VIEWED_JOBS", 1)
     monkeypatch.setattr(service, "VIEWED_S", 3_600)
     for name in ("first", "second"):
         async with Job(job(op("a")), data_dir=tmp_path, job_id=name) as each:
             await each.start()
-    settings, telemetry = JobSettings(), Telemetry(tmp_path)
-    providers = Providers(settings, None)
-    jobs = JobService(
-        Facilities(settings=settings, store=JobStore(tmp_path), telemetry=telemetry, providers=providers)
-    )
-    try:
-        first = jobs.find("first")
-        assert jobs.find("first") is first and jobs.take("first") is not first
-        jobs.find("second")
-        assert jobs.find("first") is not first
-        await jobs.delete("first")
-        with pytest.raises(NotFound):
-            jobs.find("first")
-    finally:
-        await jobs.close()
-        telemetry.close()
+    first = jobs.find("first")
+    assert jobs.find("first") is first and jobs.take("first") is not first
+    jobs.find("second")
+    assert jobs.find("first") is not first
+    await jobs.delete("first")
+    with pytest.raises(NotFound):
+        jobs.find("first")
 
 
 def test_an_ended_job_shows_its_restart(job_server):
@@ -63,6 +73,57 @@ async def test_an_ended_job_shows_what_another_process_did_to_it(job_server):
     assert job_server.request("DELETE", "/v1/jobs/embedded").status == 200
     await run("b")
     assert attempts() == {"b": 1}
+
+
+async def test_a_value_set_on_an_ended_job_shows_at_once_and_is_not_overwritten(job_server):
+    def opened():
+        return Job(job(op("a")), data_dir=job_server.data_dir, job_id="annotated")
+
+    def results():
+        return job_server.request("GET", "/v1/jobs/annotated/ops/a").json["results"]
+
+    async with opened() as first:
+        await first.start()
+        assert results() == {}
+        async with opened() as second:
+            second.set_result("a", "by", "second")
+            assert job_server.request("DELETE", "/v1/jobs/annotated").json["error"]["code"] == "job_claimed"
+        assert results() == {"by": ["second"]}
+        with pytest.raises(Conflict, match="another program has changed"):
+            first.set_result("a", "other", "first")
+    with pytest.raises(Conflict, match="the job is closed"):
+        second.set_host("a", "box")
+    assert job_server.request("DELETE", "/v1/jobs/annotated").status == 200
+
+
+async def test_submissions_at_once_do_not_pass_the_limit_and_a_known_key_is_still_answered(jobs, monkeypatch):
+    monkeypatch.setattr(limits, "RUNNING_JOBS", 2)
+    plan = validate(job(op("a", FOREVER))).plan
+    with Authority(jobs.runtime.store.folder.parent) as authority:
+        grant = authority.issue(Terms(subject=Subject("human", "me"), capabilities=("admin",))).grant
+    submissions = (jobs.submit(plan, grant, idempotency_key=str(key)) for key in range(5))
+    outcomes = await asyncio.gather(*submissions, return_exceptions=True)
+    assert [isinstance(outcome, QueueFull) for outcome in outcomes] == [False, False, True, True, True]
+    assert await jobs.submit(plan, grant, idempotency_key="0") == (outcomes[0][0], False)
+
+
+async def test_the_size_of_an_ops_log_can_be_chosen():
+    async with Job(job(op("a", "seq 2000")), settings=JobSettings(log_bytes=4_096)) as each:
+        await each.start()
+        logs = await each.get_all_logs()
+    assert logs[-1].message == "2000" and 10 < len(logs) < 1_000
+    with pytest.raises(ValueError, match="from 1 KiB to 1 GiB"):
+        JobSettings(stat_bytes=10)
+
+
+@pytest.mark.slow
+def test_a_server_takes_the_size_of_logs_from_its_file_when_it_starts(tmp_path):
+    with Server(tmp_path, '[jobs]\nlog_bytes = "4KiB"') as server:
+        assert server.reload('[jobs]\nlog_bytes = "1MiB"')
+        assert "A change to log_bytes takes effect only at the next start" in server.log
+        remote = Remote(server, job(op("a", "seq 2000")))
+        remote.ended()
+        assert 10 < len(remote.output("a")) < 1_000
 
 
 def test_a_work_dir_can_start_at_home(tmp_path, monkeypatch):

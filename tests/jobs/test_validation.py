@@ -5,11 +5,11 @@ import jsonschema
 import pytest
 import yaml
 
+from slotwise import InvalidDefinition
 from slotwise.errors import InvalidInput, TooLarge
-from slotwise.jobs import InvalidDefinition
-from slotwise.jobs.schema import job_schema
-from slotwise.jobs.source import parse
-from slotwise.jobs.validation import read_file, validate
+from slotwise.jobs.format.schema import job_schema
+from slotwise.jobs.format.source import parse
+from slotwise.jobs.format.validation import read_file, validate
 from tests.support.jobs import chat, container, job, op
 
 CLEAN = job(
@@ -141,13 +141,23 @@ BOMB = "meta:\n  a0: &a0 [x, x]\n" + "".join(f"  a{n + 1}: &a{n + 1} [*a{n}, *a{
         ("j.json", '{"ops": [\n{"id": "a" "type": 1}]}', "line 2: not valid JSON at column 12"),
         ("j.json", '{"ops": [], "meta": NaN}', "NaN is not a value that JSON can hold"),
         ("j.json", '{"ops": [], "meta": "\\ud800"}', "half of a surrogate pair"),
+        (
+            "j.json",
+            '{"ops": [],\n"meta": 007}',
+            "line 2: not valid JSON at column 10: Expecting ',' delimiter; if",
+        ),
+        ("j.json", "{\n“ops”: []}", "use straight quotes"),
+        ("j.yaml", 'meta: "open\nops: []\n', "line 1: not valid YAML at column 7: this quote is not closed"),
+        ("j.yaml", "# é\nmeta: a\x1bb", "line 2: it has the control character U+001B"),
+        ("j.yaml", 'ops: []\nmax_parallel: "1.000"', "line 2: max_parallel: expected a whole number"),
+        ("j.yaml", "# to do\n", "it is empty"),
         ("j.json", " \n", "it is empty"),
         ("j.json", "[]", "expected an object, not a list"),
-        ("j.json", "{}", "ops: is required"),
+        ("j.json", "\n{}", "line 2: ops: is required"),
         ("j.json", '{"ops": []}', "a job needs at least one op"),
         ("j.json", '{"ops": [], "logistics": {}}', "logistics: remote delivery"),
     ],
-    ids=range(18),
+    ids=range(24),
 )
 def test_bad_documents_are_refused_with_the_cause(name, text, expected):
     assert expected in "\n".join(problems(text, name))
@@ -199,6 +209,14 @@ def test_what_has_no_effect_or_cannot_be_fetched_is_a_warning():
         ["ops[0].args.private", "has no effect"],
         ["ops[0].args.output", "has no effect"],
         ["ops[0].args.resources[0]", "cannot be fetched"],
+    ]
+
+
+def test_curly_quotes_and_an_empty_pattern_in_yaml_are_warnings():
+    checked = load("ops:\n- id: a\n  type: process/run\n  args:\n    cmd: “ls -l”\n  results:\n    n:\n")
+    assert [str(warning).partition(";")[0] for warning in checked.warnings] == [
+        "line 5: ops[0].args.cmd: its curly quotes are part of the text",
+        "line 7: ops[0].results.n: is empty, so it matches every line",
     ]
 
 

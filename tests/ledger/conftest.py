@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 
 from slotwise import Scheduler
+from tests.ledger.filling import fill
 from tests.support.scheduling import put
 
 
@@ -12,3 +15,14 @@ def store(tmp_path):
         for number in range(200):
             put(scheduler, f"r{number}", base=-1_000 * number)
     return tmp_path / "store"
+
+
+@pytest.fixture(scope="session")
+def _filled(tmp_path_factory):
+    fill(data_dir := tmp_path_factory.mktemp("filled"), 40)
+    return data_dir
+
+
+@pytest.fixture
+def data_dir(_filled, tmp_path):
+    return shutil.copytree(_filled, tmp_path / "data")

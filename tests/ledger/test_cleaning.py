@@ -26,8 +26,8 @@ def churn(scheduler, batches):
 
 
 def logged_bytes(scheduler):
-    with scheduler.store.directory.environment.read(table="log") as txn:
-        return sum(len(value) for _, value in txn.cursor())
+    with scheduler.store.directory.environment.read() as txn:
+        return sum(len(value) for _, value in txn.raw.cursor())
 
 
 def test_the_file_stops_growing_and_old_waiters_are_kept(store):

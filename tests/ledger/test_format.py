@@ -11,6 +11,7 @@ import lmdb
 import pytest
 
 from slotwise import AsyncScheduler, Scheduler, StorageError
+from slotwise.ledger.entries import LAYOUT
 from slotwise.ledger.environment import Environment
 from tests.support.scheduling import START_MS, Clock, put, queued
 
@@ -137,27 +138,27 @@ def test_a_truncated_file_is_refused(store, size_bytes, naming):
 
 
 def test_a_sound_file_that_ends_before_its_last_page_is_opened(tmp_path):
-    environment, rng = Environment.open(tmp_path, version=1, tables=["log"], sync=False), random.Random(4)
+    environment, rng = Environment.open(tmp_path, LAYOUT, sync=False), random.Random(4)
 
     def is_short():
         env = environment.env
-        return (tmp_path / "data.mdb").stat().st_size <= env.info()["last_pgno"] * env.stat()["psize"]
+        return (tmp_path / "ledger/data.mdb").stat().st_size <= env.info()["last_pgno"] * env.stat()["psize"]
 
     with environment.write() as txn:
         for key in range(200):
-            txn.put(b"%d" % key, rng.randbytes(300), db=environment.tables["log"])
+            txn.raw.put(b"%d" % key, rng.randbytes(300))
     for _ in range(20):
         with environment.write() as txn:
-            txn.put(b"kept", rng.randbytes(8), db=environment.tables["log"])
+            txn.raw.put(b"kept", rng.randbytes(8))
     with environment.write() as txn:
-        txn.put(b"fleeting", bytes(1 << 20), db=environment.tables["log"])
-        txn.delete(b"fleeting", db=environment.tables["log"])
+        txn.raw.put(b"fleeting", bytes(1 << 20))
+        txn.raw.delete(b"fleeting")
     assert is_short()
     environment.close()
 
-    environment = Environment.open(tmp_path, version=1, tables=["log"])
-    with environment.read(table="log") as txn:
-        assert len(list(txn.cursor())) == 201
+    environment = Environment.open(tmp_path, LAYOUT)
+    with environment.read() as txn:
+        assert len(list(txn.raw.cursor())) == 201
     environment.close()
 
 
@@ -168,12 +169,12 @@ def test_damage_that_appears_under_an_open_scheduler_is_refused_and_not_built_on
             scheduler.store.machine.position.to_bytes(8, "big"),
         )
         with environment.write() as txn:
-            txn.put(key, b"not an entry", db=environment.tables["log"])
+            txn.raw.put(key, b"not an entry")
         for call in (scheduler.status, lambda: put(scheduler, "new")):
             with pytest.raises(StorageError, match="checksum"):
                 call()
         with environment.write() as txn:
-            assert txn.delete(key, db=environment.tables["log"])
+            assert txn.raw.delete(key)
         assert len(queued(scheduler)) == 199
 
 

@@ -1,7 +1,7 @@
 import pytest
 import uvloop
 
-from slotwise.auth import Authority
+from slotwise.auth.authority import Authority
 from tests.mesh.rig import CONFIG, Mesh, Tenant
 from tests.support.server import Server
 

@@ -6,7 +6,7 @@ import secrets
 
 import msgspec
 
-from slotwise.auth import Subject, Terms
+from slotwise.auth.grant import Subject, Terms
 from slotwise.mesh.records import Heartbeat, PoolDefinition, Registration, Workload
 from slotwise.mesh.registry import Registry
 from slotwise.mesh.settings import MeshSettings
@@ -32,6 +32,7 @@ aliases = ["large"]
 WORKER = ("worker:register", "worker:heartbeat")
 TIMEOUT_S = 1 / 64
 """Short, since the timer looks at the stopped clock this often."""
+FORGET_S = 2 * TIMEOUT_S
 
 
 def registration(name="a", concurrency=2, **fields):
@@ -62,7 +63,9 @@ class Mesh:
 
     async def __aenter__(self):
         settings = MeshSettings(
-            heartbeat_interval=Seconds(TIMEOUT_S / 3), heartbeat_timeout=Seconds(TIMEOUT_S)
+            heartbeat_interval=Seconds(TIMEOUT_S / 3),
+            heartbeat_timeout=Seconds(TIMEOUT_S),
+            forget_after=Seconds(FORGET_S),
         )
         self.registry = await Registry(self.data_dir, settings, clock=lambda: self.now_s).__aenter__()
         return self
@@ -73,6 +76,9 @@ class Mesh:
     async def restart(self):
         await self.__aexit__()
         await self.__aenter__()
+
+    def pass_time(self, seconds):
+        self.now_s += seconds
 
     def issue(self, *capabilities, subject="w", **terms):
         return self.authority.issue(

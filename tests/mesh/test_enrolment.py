@@ -1,16 +1,23 @@
 """The join secret, and the refreshing of a worker's grant."""
 
+import asyncio
+import threading
 import time
 
 import msgspec
 import pytest
 
 from slotwise import limits
-from slotwise.auth import Authority, GrantWatch, Subject, Terms
 from slotwise.auth import watch as watch_module
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
+from slotwise.auth.store import LAYOUT as GRANTS
+from slotwise.auth.watch import GrantWatch
 from slotwise.errors import QueueFull, Unauthenticated
+from slotwise.ledger.writers import to_writer
+from slotwise.mesh import enrolment as enrolment_module
 from slotwise.mesh.enrolment import FORGIVE_S, Enrolment
-from slotwise.mesh.messages import Join
+from slotwise.mesh.messages import JoinBody
 from slotwise.mesh.settings import MeshSettings
 from tests.mesh.rig import SECRET, WORKER, until
 
@@ -49,7 +56,8 @@ def verdict(authority, token):
 
 
 @pytest.fixture
-def office(tmp_path):
+def office(tmp_path, monkeypatch):
+    monkeypatch.setattr(enrolment_module, "REFRESH_WAIT_S", 60)
     office = Office(tmp_path)
     with office.authority:
         yield office
@@ -74,6 +82,18 @@ async def test_a_grant_is_refreshed_past_half_its_life_and_no_wider(office):
     office.now_s += 49
     assert office.authority.sweep() == 0
     assert office.verdicts(second, first.token) == ["good", "grant_expired"]
+
+
+async def test_a_refresh_that_waits_for_the_store_is_left_to_a_later_heartbeat(office, monkeypatch):
+    first, free = office.issue(), threading.Event()
+    busy = asyncio.create_task(to_writer(GRANTS, free.wait, 30))
+    await asyncio.sleep(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(enrolment_module, "REFRESH_WAIT_S", 0.01)
+        assert await office.refresh(first.token, 60) is None
+    free.set()
+    await busy
+    assert await office.refresh(first.token)
 
 
 async def test_revoking_the_first_grant_ends_all_its_editions(office):
@@ -132,7 +152,7 @@ async def test_an_open_call_outlasts_the_token_that_opened_it_but_not_the_grant(
 
 async def test_wrong_secrets_are_slowed_by_address_and_a_right_one_gets_no_hint(office):
     def join(secret, peer="192.0.2.1", known=SECRET):
-        return office.enrolment.join(Join("a", secret), MeshSettings(join_secret=known), peer)
+        return office.enrolment.join(JoinBody("a", secret), MeshSettings(join_secret=known), peer)
 
     for _ in range(limits.WRONG_SECRETS):
         with pytest.raises(Unauthenticated):

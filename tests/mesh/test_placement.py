@@ -5,8 +5,17 @@ import random
 
 import pytest
 
+from slotwise.errors import InvalidInput
 from slotwise.mesh.eligibility import obstacle
-from slotwise.mesh.records import Capacity, OfferedModel, PoolDefinition, Registrant, Worker, WorkerPool
+from slotwise.mesh.records import (
+    Capacity,
+    OfferedModel,
+    PoolDefinition,
+    Registrant,
+    Worker,
+    WorkerPool,
+    amounts,
+)
 from tests.mesh.rig import workload
 
 FIT = {
@@ -47,6 +56,7 @@ OP = {"kind": "process/run", "model": None}
         ("full", {"capacity": Capacity(4, 4), "lifecycle": "BUSY"}, {}, {}),
         ("full", {"active_by_model": {"m": 2}}, {}, {}),
         ("full", {"active_ops": 1}, OP, {}),
+        ("full", {"claimed_resources": {"memory": 1}}, OP, {}),
         ("capability", {}, {"capabilities": ("tpu",)}, {}),
         ("kind", {}, {"kind": "container/run"}, {}),
         ("model", {}, {"model": "other"}, {}),
@@ -75,12 +85,12 @@ async def test_the_loaded_model_wins_then_the_fewest_claims_then_the_larger_capa
     ]:
         await mesh.ready(name, concurrency, models=models)
     chosen = []
-    while worker := mesh.registry.choose(workload(model="m")):
+    while worker := mesh.registry.selector.choose(workload(model="m")):
         chosen.append(mesh.claim(worker, model="m").worker.name)
     assert chosen == ["warm", "large", "first", "second", "large", "first", "second", "large"]
 
 
-async def test_the_shortlist_agrees_with_looking_at_every_worker(mesh):
+async def test_the_ranking_agrees_with_looking_at_every_worker(mesh):
     rng, claims, found = random.Random(7), [], 0
 
     def offers():
@@ -95,8 +105,8 @@ async def test_the_shortlist_agrees_with_looking_at_every_worker(mesh):
     )
     for _ in range(1_500):
         wanted = {"model": rng.choice("xyz"), "pool": rng.choice([None, "p"])}
-        best = mesh.registry.placement.explain(workload(**wanted), workers).eligible_workers[:1]
-        chosen = mesh.registry.choose(workload(**wanted))
+        best = mesh.registry.selector.explain(workload(**wanted), workers).eligible_workers[:1]
+        chosen = mesh.registry.selector.choose(workload(**wanted))
         assert best == ([chosen.worker_id] if chosen else [])
         if chosen:
             found += 1
@@ -108,20 +118,46 @@ async def test_the_shortlist_agrees_with_looking_at_every_worker(mesh):
     assert 500 < found < 1_400
 
 
+async def test_running_ops_use_up_a_workers_resources_but_for_vram(mesh):
+    worker = await mesh.ready(concurrency=9, resource_profile={"cpu": 0.3, "vram": 8})
+    op = {"kind": "process/run", "resources": {"cpu": 0.1, "vram": 8}}
+    claims = [mesh.claim(worker, **op) for _ in range(3)]
+    waiting = asyncio.create_task(mesh.registry.selector.wait_for(workload(**op)))
+    await asyncio.sleep(0)
+    assert not waiting.done() and mesh.registry.selector.choose(workload(kind="process/run")) is worker
+    claims.pop().release()
+    assert await waiting is worker
+    for claim in claims:
+        claim.release()
+    assert worker.claimed_resources == {}
+
+
+@pytest.mark.parametrize("amount", [-1, "-1", float("nan"), True, "lots", None])
+def test_an_amount_is_a_number_from_zero_or_a_size(amount):
+    assert amounts({"a": 0.5, "b": "1.5", "c": "1KiB", "d": 2}, "r") == {
+        "a": 0.5,
+        "b": 1.5,
+        "c": 1024,
+        "d": 2,
+    }
+    with pytest.raises(InvalidInput, match="`r` has cpu"):
+        amounts({"cpu": amount}, "r")
+
+
 async def test_a_choice_follows_a_worker_or_a_pool_that_changes(mesh):
     wanted, pool = workload(pool="p", labels={"zone": "a"}), await mesh.pool()
     worker = await mesh.ready()
-    assert mesh.registry.choose(wanted) is None
+    assert mesh.registry.selector.choose(wanted) is None
     await mesh.register(labels={"zone": "a"})
-    assert mesh.registry.choose(wanted) is worker
+    assert mesh.registry.selector.choose(wanted) is worker
     await mesh.registry.pools.replace(
         "default", pool.pool_id, PoolDefinition(name="p", capabilities=("gpu",))
     )
-    assert mesh.registry.choose(wanted) is None
+    assert mesh.registry.selector.choose(wanted) is None
     await mesh.register(labels={"zone": "a"}, capabilities=["gpu"])
-    assert mesh.registry.choose(wanted) is worker
+    assert mesh.registry.selector.choose(wanted) is worker
     await mesh.registry.delete(worker.worker_id)
-    assert mesh.registry.choose(wanted) is None
+    assert mesh.registry.selector.choose(wanted) is None
 
 
 async def test_a_pool_counts_the_claims_made_through_it_on_all_its_workers(mesh):
@@ -130,23 +166,23 @@ async def test_a_pool_counts_the_claims_made_through_it_on_all_its_workers(mesh)
     mesh.claim(first, pool="p")
     mesh.claim(second, pool=pool.pool_id)
     mesh.claim(second)
-    refusals = mesh.registry.placement.explain(workload(pool="p"), [first, second]).ineligible_workers
+    refusals = mesh.registry.selector.explain(workload(pool="p"), [first, second]).ineligible_workers
     assert [refusal.code for refusal in refusals] == ["pool_full"] * 2
 
-    waiting = asyncio.create_task(mesh.registry.wait_for(workload(pool="p")))
+    waiting = asyncio.create_task(mesh.registry.selector.wait_for(workload(pool="p")))
     await asyncio.sleep(0)
     await mesh.registry.delete(first.worker_id)
     assert await waiting is second
     mesh.claim(second, pool="p")
     await mesh.registry.pools.replace("default", pool.pool_id, PoolDefinition(name="q", max_concurrency=2))
-    assert mesh.registry.choose(workload(pool="q")) is None
+    assert mesh.registry.selector.choose(workload(pool="q")) is None
 
 
 async def test_waiters_get_a_worker_in_their_order_as_room_appears(mesh):
     served = []
 
     async def run(n):
-        with mesh.claim(await mesh.registry.wait_for(workload(pool="p")), pool="p") as claim:
+        with mesh.claim(await mesh.registry.selector.wait_for(workload(pool="p")), pool="p") as claim:
             served.append((n, len(claim.worker.claims)))
             await asyncio.sleep(0)
 
@@ -162,8 +198,10 @@ async def test_waiters_get_a_worker_in_their_order_as_room_appears(mesh):
 async def test_a_caller_adds_a_condition_of_its_own(mesh):
     _, second = await mesh.ready("a"), await mesh.ready("b")
     connected = set()
-    waiting = asyncio.create_task(mesh.registry.wait_for(workload(), lambda worker: worker.name in connected))
+    waiting = asyncio.create_task(
+        mesh.registry.selector.wait_for(workload(), lambda worker: worker.name in connected)
+    )
     await asyncio.sleep(0)
     connected.add("b")
-    mesh.registry.wake()
+    mesh.registry.selector.wake()
     assert await waiting is second

@@ -10,7 +10,7 @@ from slotwise import limits
 from slotwise.errors import Conflict, NotFound, QueueFull, StorageError
 from slotwise.mesh.records import Lifecycle, Reconciliation
 from slotwise.mesh.store import MeshStore
-from tests.mesh.rig import TIMEOUT_S, WORKER, until
+from tests.mesh.rig import FORGET_S, TIMEOUT_S, WORKER, until
 
 
 def reconcile(mesh, worker, *known):
@@ -71,6 +71,8 @@ async def test_granted_capabilities_are_those_declared_and_listed_and_their_vers
     await mesh.register(capabilities=["gpu", "tpu"], grant=mesh.issue(*WORKER, "worker:capability:tpu"))
     assert (worker.granted_capabilities, worker.capability_version) == (("tpu",), 2)
     assert mesh.beat(worker, capability_version=99).capability_version == 2
+    await mesh.register(capabilities=["gpu", "tpu"], grant=mesh.issue("admin", "worker:capability:gpu"))
+    assert worker.granted_capabilities == ("gpu",)
 
 
 async def test_registrations_that_race_under_one_name_make_one_worker(mesh):
@@ -151,6 +153,38 @@ async def test_silence_fences_and_the_worker_comes_back_by_itself(mesh):
     claim.release()
     assert (quiet.lifecycle, quiet.health, quiet.capacity.active) == ("READY", "HEALTHY", 0)
     assert mesh.fences == ["silence"]
+
+
+async def test_an_offline_worker_is_forgotten_unless_a_manager_drained_it_or_a_pool_names_it(mesh):
+    def names():
+        return [worker.name for worker in mesh.registry.list()]
+
+    drained, pooled, left = [await mesh.ready(name) for name in ("drained", "pooled", "left")]
+    await mesh.ready("silent")
+    pool = await mesh.pool(worker_ids=(pooled.worker_id,))
+    await mesh.registry.drain(drained.worker_id, "manager")
+    for worker in pooled, left:
+        await mesh.registry.drain(worker.worker_id, "worker")
+    mesh.now_s += FORGET_S
+    await until(lambda: names() == ["drained", "pooled", "silent"])
+
+    await mesh.restart()
+    assert names() == ["drained", "pooled", "silent"]
+    await mesh.registry.pools.delete("default", pool.pool_id)
+    await until(lambda: mesh.pass_time(FORGET_S) or names() == ["drained"])
+    assert (await mesh.register("drained")).lifecycle == "OFFLINE"
+    assert (await mesh.register("left")).worker_id != left.worker_id
+
+
+async def test_a_worker_that_came_back_is_not_forgotten(mesh):
+    back, gone = await mesh.ready("back"), await mesh.ready("gone")
+    for worker in back, gone:
+        await mesh.registry.drain(worker.worker_id, "worker")
+    mesh.now_s += FORGET_S - TIMEOUT_S / 2
+    await mesh.registry.recover(back.worker_id, "worker")
+    mesh.now_s += TIMEOUT_S / 2
+    await until(lambda: mesh.registry.get(gone.worker_id) is None)
+    assert mesh.registry.list() == [back]
 
 
 async def test_reconcile_keeps_what_both_sides_have_and_tells_attempts_apart(mesh):

@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -18,7 +17,7 @@ from slotwise.client.mesh import (
     WorkerClient,
     WorkerPoolClient,
 )
-from slotwise.config import Config, ServerSettings
+from slotwise.config.settings import Config, ServerSettings
 from slotwise.server.frame import embedded
 from slotwise.server.routes.mesh import PAGE
 from tests.mesh.rig import SECRET, WORKER, Tenant, refusal, registration
@@ -85,8 +84,8 @@ def test_the_grant_in_the_body_wins_over_the_header(server, tenant):
 
 
 def test_a_token_that_is_no_grant_is_called_so(tenant):
-    reply = tenant.register(token="half of one")
-    assert reply.status == 401 and "is not a grant" in reply.json["error"]["message"]
+    for reply in tenant.register(token="half of one"), tenant.call("GET", "/v1/workers", token="half of one"):
+        assert reply.status == 401 and "is not a grant" in reply.json["error"]["message"]
 
 
 @pytest.mark.parametrize("running_claims", [1, ["r@1"]])
@@ -101,6 +100,7 @@ def test_running_claims_are_ids_or_a_count(tenant, running_claims):
     [
         ({"name": ""}, "name"),
         ({"name": "a\x1b[2J"}, "name"),
+        ({"name": "é" * 101}, "name"),
         ({"runtime": "steam"}, "runtime"),
         ({"capacity": {"concurrency": -1}}, "capacity.concurrency"),
         ({"labels": {"a": 1}}, "labels"),
@@ -294,14 +294,6 @@ async def test_the_clients_trust_a_private_certificate(tmp_path):
                 await doubter.list()
         with MeshClient(url, **options) as mesh:
             assert len((await asyncio.to_thread(mesh.status))["workers"]) == 1
-
-
-def test_the_manuals_example_runs(server, tenant, monkeypatch):
-    monkeypatch.setenv("SLOTWISE_URL", server.url)
-    monkeypatch.setenv("SLOTWISE_TOKEN", tenant.grant("admin"))
-    manual = (Path(__file__).parents[2] / "docs/mesh.md").read_text()
-    exec(manual.partition("```python")[2].partition("```")[0])
-    assert tenant.get("/v1/mesh/status")["ready"] == 1
 
 
 def test_the_commands(server, tenant):

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from slotwise import Scheduler
 from slotwise.cli.checkup import machine, storage
 from slotwise.cli.main import slotwise
-from slotwise.config import Config
+from slotwise.config.settings import Config
 from slotwise.jobs.settings import JobSettings
 from slotwise.runners.settings import RunnerSettings
 from slotwise.runners.system import Gpu

@@ -2,8 +2,9 @@
 
 from tests.support.server import eventually
 
-UNBOUNDED = {"pull_model", "ollama_pull", "follow_job", "reserve_gpu", "link_worker", "acquire"}
-"""These download, stream or may wait for ever. The tour calls only `acquire`, on a free slot."""
+PULLS = {"pull_model", "ollama_pull", "delete_model", "ollama_delete"}
+UNBOUNDED = PULLS | {"follow_job", "reserve_gpu", "link_worker", "acquire"}
+"""These need a download, stream or may wait for ever. The tour calls only `acquire`, on a free slot."""
 
 TURNS = [{"role": "user", "content": "hello"}]
 JOB = {

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.packaging.programs import missing, program
+from tests.support.programs import missing, require
 from tests.support.server import eventually
 
 
@@ -17,8 +17,8 @@ def apiserver(folder):
     """Yields `kubectl(*arguments, input=None) -> CompletedProcess`."""
     if os.geteuid() != 0:
         missing("a network namespace needs root")
-    etcd, ip = program("etcd", "etcd"), program("ip")
-    server, client = program("kube-apiserver", "kubernetes"), program("kubectl", "kubernetes")
+    etcd, ip = require("etcd"), require("ip")
+    server, client = require("kube-apiserver"), require("kubectl")
     token, log = secrets.token_hex(), folder / "log"
     (folder / "tokens.csv").write_text(f"{token},tester,1,system:masters\n")
     (folder / "accounts.key").write_bytes(_new_key())

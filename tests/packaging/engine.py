@@ -6,8 +6,9 @@ import ssl
 import tempfile
 from pathlib import Path
 
-from tests.packaging.programs import QUICK_CFLAGS, ROOT, program, run
+from tests.packaging.programs import QUICK_CFLAGS, run
 from tests.support.podman import Podman
+from tests.support.programs import ROOT, require
 
 BASE = "localhost/slotwise-test-debian:bookworm"
 IMAGE = "localhost/slotwise:cpu"
@@ -24,7 +25,7 @@ def debian_archive():
         with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
             root, packed = Path(folder, "root"), Path(folder, "root.tar")
             # In a mount namespace of its own, so that an interrupted run leaves no /proc mounted there.
-            run("unshare", "--mount", program("debootstrap"), "--variant=minbase", "bookworm", root)
+            run("unshare", "--mount", require("debootstrap"), "--variant=minbase", "bookworm", root)
             run("tar", "--exclude=*.deb", "-C", root, "-cf", packed, ".")
             packed.replace(archive)
     return archive

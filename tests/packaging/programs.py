@@ -1,26 +1,12 @@
 """The outside programs that build and judge packages, and the source that they are given."""
 
-import os
-import shutil
 import subprocess
-from pathlib import Path
 
-import pytest
+from tests.support.programs import ROOT, missing, require
 
-ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 # Only the wheel is compiled as users get it. The other builds prove their route, in a third of the time.
 QUICK_CFLAGS = "-O0"
-
-
-def missing(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
-
-
-def program(name, prefix=""):
-    """From `.cache/PREFIX`, where .ci/run puts conda-forge's programs, or else from `PATH`."""
-    found = shutil.which(ROOT / ".cache" / prefix / "bin" / name) or shutil.which(name)
-    return found or missing(f"needs {name}; .ci/run shows how to install it")
 
 
 def run(*command, **options):
@@ -39,4 +25,4 @@ def clone(folder):
 
 
 def kustomize(name):
-    return run(program("kubectl", "kubernetes"), "kustomize", DEPLOY / "kubernetes" / name)
+    return run(require("kubectl"), "kustomize", DEPLOY / "kubernetes" / name)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from slotwise.config import Sources, load
-from tests.packaging.programs import DEPLOY, ROOT, program, run
+from slotwise.config.loading import Sources, load
+from tests.packaging.programs import DEPLOY, run
+from tests.support.programs import ROOT, require
 
 
 def compose(folder, *overrides, **env):
     files = [f"--file={DEPLOY / 'compose' / name}" for name in ("compose.yaml", *overrides)]
-    command = [program("docker-compose", "compose"), *files, "config", "--format=json"]
+    command = [require("docker-compose"), *files, "config", "--format=json"]
     return json.loads(run(*command, env={"HOME": str(folder), **env}))["services"]["slotwise"]
 
 
@@ -41,7 +42,7 @@ def test_systemd_finds_no_fault_in_the_unit(tmp_path):
     unit = tmp_path / "slotwise.service"
     unit.write_text((DEPLOY / "systemd" / unit.name).read_text().replace("/opt/slotwise", sys.prefix))
     # With this flag a warning about the unit, such as an unknown key, is a failure too.
-    assert run(program("systemd-analyze"), "verify", "--recursive-errors=no", unit) == ""
+    assert run(require("systemd-analyze"), "verify", "--recursive-errors=no", unit) == ""
 
 
 @pytest.mark.parametrize(

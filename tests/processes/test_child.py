@@ -11,8 +11,9 @@ import psutil
 import pytest
 import uvloop
 
-from slotwise.processes import Identity, describe_exit, end_survivor, spawn
-from slotwise.processes.tree import NO_TAG, TAG_LIMIT
+from slotwise.processes.child import describe_exit, spawn
+from slotwise.processes.stopping import end_survivor
+from slotwise.processes.tree import NO_TAG, TAG_LIMIT, Identity
 from tests.support.server import eventually
 
 # Processes that try to get away. Each prints its pid.
@@ -158,7 +159,7 @@ def test_descriptors_stay_flat_over_many_children_on_uvloop():
 
 SUPERVISOR = """
 import asyncio, os, sys, time
-from slotwise.processes import spawn
+from slotwise.processes.child import spawn
 async def main():
     await spawn(["sh", "-c", sys.argv[1]], on_output=lambda _, chunk: os.write(1, chunk))
     if (fork := os.fork()) == 0:
@@ -186,7 +187,7 @@ def test_everything_dies_with_a_killed_supervisor_but_a_stranger():
 
 INIT = """
 import asyncio, os, psutil, uvloop
-from slotwise.processes import spawn
+from slotwise.processes.child import spawn
 async def main():
     assert os.getpid() == 1
     for batch in range(5):

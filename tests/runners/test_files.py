@@ -106,7 +106,7 @@ def test_a_split_model_is_opened_by_any_part_and_needs_them_all(tmp_path):
         open_weights(parts[0].rename(tmp_path / "renamed.gguf"))
 
 
-def test_a_folder_serves_its_models_and_skips_the_rest(tmp_path, caplog):
+def test_a_folder_serves_its_models_and_skips_the_rest(tmp_path):
     for name in (
         "a.gguf",
         "Bé c.GGUF",
@@ -119,10 +119,10 @@ def test_a_folder_serves_its_models_and_skips_the_rest(tmp_path, caplog):
     tiny_gguf(tmp_path / "pub/eye/eye-Q4_K_M.gguf")
     projector = tiny_gguf(tmp_path / "pub/eye/mmproj-F16.gguf", metadata={"general.architecture": "clip"})
     (tmp_path / "broken.gguf").write_text("no")
-    found = scan_folder(tmp_path)
+    found, (problem,) = scan_folder(tmp_path)
     assert sorted(found) == ["Bé c", "a", "big", "eye-Q4_K_M", "sub/a"]
     assert {name: w.projector.path for name, w in found.items() if w.projector} == {"eye-Q4_K_M": projector}
-    assert "broken.gguf is not a GGUF file" in caplog.text
+    assert "broken.gguf is not a GGUF file" in problem
     (tmp_path / "empty").mkdir()
     with pytest.raises(InvalidInput, match="no usable GGUF"):
         scan_folder(tmp_path / "empty")

@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from slotwise.errors import Conflict, InvalidInput, RunnerError
-from slotwise.runners import RunnerManager
 from slotwise.runners.backends.llama_server import arguments
+from slotwise.runners.manager import RunnerManager
 from slotwise.runners.models.weights import open_weights
 from slotwise.runners.settings import LoadOptions
 from tests.support.fake_runner import FakeRunner, text
@@ -73,6 +73,12 @@ async def test_the_life_of_a_runner(manager, fake, model, tmp_path):
         await chat(instance)
     info = manager.get_system_info()
     assert info.total_memory >= info.free_memory > 0 and info.cpu_count and info.platform == "linux"
+
+
+async def test_a_split_model_is_found_by_any_part(manager, tmp_path):
+    parts = [tiny_gguf(tmp_path / f"big-0000{number}-of-00002.gguf") for number in (1, 2)]
+    instance = await manager.spawn(parts[1])
+    assert [manager.find_by_model(part) for part in parts] == [instance, instance]
 
 
 async def test_options_and_environment_reach_the_runner(manager, fake, model, monkeypatch):

@@ -11,13 +11,15 @@ from itertools import pairwise
 import psutil
 import pytest
 
-from slotwise.admission import AsyncScheduler
+from slotwise.admission.scheduler import AsyncScheduler
 from slotwise.errors import InvalidInput, NotFound, RunnerError, Unavailable
 from slotwise.limits import GIB
-from slotwise.runners import ModelPool, ModelSettings, RunnerSettings, residency
 from slotwise.runners import pool as pool_module
+from slotwise.runners import residency, watchdog
 from slotwise.runners.options import parse_settings
 from slotwise.runners.plan import BATCH, INTERACTIVE, PLAIN
+from slotwise.runners.pool import ModelPool
+from slotwise.runners.settings import ModelSettings, RunnerSettings
 from slotwise.runners.system import Gpu, SystemInfo
 from tests.support.fake_runner import text
 from tests.support.models import tiny_gguf
@@ -274,6 +276,34 @@ async def test_a_dead_runner_fails_only_its_own_requests_and_restarts_ever_more_
             lambda dead=dead: (now := host.running().get("a", dead)) is not dead and now.status == "ready"
         )
         assert fake.events("launch")[-1]["at"] - killed_at >= backoff_s
+
+
+@pytest.mark.slow
+async def test_a_hung_runner_is_replaced_but_not_one_that_is_only_silent(host, fake, monkeypatch):
+    async def outlasts_the_timeout():
+        probes = len(fake.events("probe")) + watchdog.ROUNDS + 2
+        await until(lambda: len(fake.events("probe")) >= probes or silent.done())
+        assert not silent.done()
+
+    await host.configure({"a": {"parallel": 2}}, hang_timeout=1)
+    silent = await host.held("a", prefill_ms=600_000)
+    await outlasts_the_timeout()
+
+    long_batch = await host.held("a", spin=1)
+    fake.set(hold_slots=1)
+    await outlasts_the_timeout()
+
+    long_batch.cancel()
+    with pytest.raises(RunnerError, match=r"no sign of life for 1 s \(hang_timeout\)$"):
+        await silent
+    fake.set(hold_slots=0)
+    assert await host.chat("a") == text(8)
+    assert host.launches() == "aa"
+
+    monkeypatch.setattr(watchdog, "LONGEST_BATCH_S", 1.5)
+    fake.set(hold_slots=1)
+    with pytest.raises(RunnerError, match=r"answered no probe for 1\.5 s"):
+        await host.chat("a", hold_after=2, spin=1)
 
 
 async def test_a_reload_restarts_only_what_changed_and_breaks_no_reply(host, fake):

@@ -9,7 +9,7 @@ import pytest
 import rattler
 
 from slotwise.errors import Forbidden, InvalidInput, NotFound, StorageError, Unavailable
-from slotwise.runners import RunnerManager
+from slotwise.runners.manager import RunnerManager
 from slotwise.runners.models import cache
 from slotwise.runners.names import parse_repository
 from tests.support.fake_hub import FakeHub

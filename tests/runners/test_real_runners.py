@@ -3,19 +3,20 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import jsonschema
 import pytest
 
 from slotwise.errors import InvalidInput, RunnerError
-from slotwise.runners import ModelSettings, RunnerManager
 from slotwise.runners.backends import prompt
 from slotwise.runners.backends.grammar import grammar_for
 from slotwise.runners.backends.ollama import load_request
+from slotwise.runners.backends.ollama_requests import completion_request
+from slotwise.runners.manager import RunnerManager
 from slotwise.runners.memory import estimate
 from slotwise.runners.models.weights import open_weights
-from slotwise.runners.settings import LoadOptions
+from slotwise.runners.settings import LoadOptions, ModelSettings
+from tests.manual.pages import examples
 from tests.support.models import real_llama_server, real_model, real_ollama, tiny_gguf
 
 pytestmark = pytest.mark.timeout(900)  # A cold cache means two downloads and a conversion.
@@ -145,27 +146,38 @@ def test_a_template_gets_its_tokens_and_users_text_stays_text(tmp_path):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ 'x' * 1000000000000 }}", "too large"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "too long"),
+        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "longer"),
     ],
 )
 def test_a_template_stays_in_its_sandbox(tmp_path, monkeypatch, text, complaint):
-    monkeypatch.setattr("slotwise.limits.TEMPLATE_RENDER_S", 0.05 if complaint == "too long" else 60)
+    monkeypatch.setattr("slotwise.limits.TEMPLATE_RENDER_S", 0.05 if complaint == "longer" else 60)
     with pytest.raises(InvalidInput, match=complaint):
         template(tmp_path, text).render([], {})
 
 
 @pytest.mark.parametrize(
-    "schema", [{"$ref": "#"}, {"$ref": "other.json"}, {"type": "text"}, {"properties": 3}]
+    "schema",
+    [
+        {"$ref": "#"},
+        {"$ref": "other.json"},
+        {"type": "text"},
+        {"properties": 3},
+        {"anyOf": [{"type": "null"}, {"oneOf": [{"$ref": "#"}]}]},
+        {"type": "array", "items": {}, "minItems": 5, "maxItems": 2},
+    ],
 )
 def test_an_unusable_schema_is_refused(schema):
     with pytest.raises(InvalidInput, match="cannot be used"):
         grammar_for(schema)
 
 
+def test_a_clients_own_grammar_never_reaches_ollamas_runner():
+    with pytest.raises(InvalidInput, match="grammar"):
+        completion_request({"grammar": "root ::= ("}, "Hello")
+
+
 def test_the_manuals_example_runs():
-    example = (
-        (Path(__file__).parents[2] / "docs/runners.md").read_text().split("```python")[1].split("```")[0]
-    )
+    (example,) = examples("docs/runners.md", "python")
     one_thread = example.replace("RunnerManager()", "RunnerManager(num_threads=1)")
     done = subprocess.run(
         [sys.executable, "-c", one_thread, real_model()], capture_output=True, text=True, check=True

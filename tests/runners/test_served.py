@@ -4,6 +4,8 @@ import asyncio
 import json
 
 import aiohttp
+import ollama
+import openai
 import psutil
 import pytest
 
@@ -80,6 +82,7 @@ def test_the_runner_commands(server):
     assert (
         server.cli("runner", "logs", runner["id"], "-n", "1").stdout == "llama-server was killed by SIGTERM\n"
     )
+    assert len(json.loads(server.cli("runner", "logs", "b", "-n", "2", "--json").stdout)["logs"]) == 2
     again = server.cli("runner", "stop", "b")
     assert again.returncode == 1 and "not loaded" in again.stderr
 
@@ -147,6 +150,40 @@ def test_pulled_models_are_served_at_once_and_ever_after_without_a_network(tmp_p
         hub.requests.clear()
         server.restart()
         assert served(server) == {"tiny", "early", "late:q8_0"} and not hub.requests
+
+
+@pytest.mark.slow
+def test_a_removed_model_leaves_the_server_and_the_cache(tmp_path, hub, fake):
+    def cached():
+        return sorted(path.parts[-3] for path in (tmp_path / "cache").rglob("*.gguf"))
+
+    data = tiny_gguf(tmp_path / "tiny.gguf").read_bytes()
+    hub.repositories = {f"acme/{name}": {"m-Q8_0.gguf": data} for name in ("kept", "a", "b", "c", "d")}
+    with Server(tmp_path, fake.config(), ["acme/kept", "--workers", "2"]) as server:
+        llama = ollama.Client(server.url, headers=server.headers)
+        for name in ("a", "a:q8_0", "b", "c", "d"):
+            assert server.request("POST", "/v1/models/pull", {"model": f"acme/{name}"}).status == 200
+        assert server.request("DELETE", "/v1/models/a", token=None).status == 401
+        assert server.request("DELETE", "/v1/models/kept").json["error"]["code"] == "model_configured"
+        assert server.request("DELETE", "/v1/models/never").status == 404
+
+        reply = llama.generate("a", "hi", options={"fake": {"hold_after": 1}}, stream=True)
+        next(reply)
+        assert server.request("DELETE", "/v1/models/a").json["error"]["code"] == "model_in_use"
+        fake.release()
+        assert list(reply)[-1].done
+        eventually(lambda: server.request("DELETE", "/v1/models/a").status == 200)
+        eventually(lambda: not runners(server) and server.request("GET", "/v1/resources/a").status == 404)
+        assert chat(server, "a:q8_0") == text(8)  # It shares the files.
+
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.token) as client:
+            assert client.models.delete("a:q8_0").deleted
+        assert llama.delete("hf.co/acme/b").status == "success"
+        assert server.cli("remove", "acme/c").stdout == "Removed acme/c\n"
+        assert (served(server), cached()) == ({"kept", "d"}, ["acme--d", "acme--kept"])
+    assert [server.cli("remove", "d").returncode for _ in range(2)] == [0, 1]
+    with server:
+        assert (served(server), cached()) == ({"kept"}, ["acme--kept"])
 
 
 def test_serve_explains_a_name_that_is_neither_file_nor_repository(tmp_path, hub):

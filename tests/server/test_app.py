@@ -16,8 +16,9 @@ import pytest
 from aiohttp import web
 
 from slotwise import limits
-from slotwise.auth import Authority, Subject, Terms
-from slotwise.config import Config, ServerSettings
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
+from slotwise.config.settings import Config, ServerSettings
 from slotwise.errors import QueueFull
 from slotwise.server.app import start_app
 from slotwise.server.calls import drain

@@ -1,8 +1,9 @@
 import pytest
 from aiohttp import web
 
-from slotwise.auth import Authority, Subject, Terms
-from slotwise.config import ServerSettings
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
+from slotwise.config.settings import ServerSettings
 from slotwise.errors import Forbidden, SlotwiseError
 from slotwise.server import gate as needs
 from slotwise.server.access import need_of

@@ -11,7 +11,8 @@ from unittest.mock import Mock
 import aiohttp
 import pytest
 
-from slotwise.config import Config, ServerSettings, Sources
+from slotwise.config.loading import Sources
+from slotwise.config.settings import Config, ServerSettings
 from slotwise.errors import InvalidInput, SlotwiseError, Unavailable
 from slotwise.server.frame import embedded
 from slotwise.server.process import serve

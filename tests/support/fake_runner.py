@@ -27,11 +27,13 @@ A knob comes from the request body's `"fake": {...}`, else `FAKE_NAME` in the en
 | hold_load | 0 | /health is 503 for as long as this knob is set |
 | exit_on_load | | Print a complaint and exit with this code instead of loading |
 | ignore_sigterm | 0 | Ignore SIGTERM |
+| hold_slots | 0 | /slots gets no answer, as while the real server is inside a batch |
+| spin | 0 | A reply that `hold_after` pauses keeps a processor busy |
 
 Every event has `event`, `pid`, `model` and `at` (the monotonic clock): `launch` (`argv`, `env`), `request`
 (`path`, `body`, `headers`, and `active`, the requests in the process counting this one) and `end` (`path`,
-`tokens`, `outcome`: done, left or failed). It does not queue: `active` above `-np` is the caller's fault.
-For the openai backend, `with fake.serve() as base_url:` runs one on a TCP port.
+`tokens`, `outcome`: done, left or failed); `probe` is a GET of /slots. It does not queue: `active` above
+`-np` is the caller's fault. `with fake.serve() as base_url:` runs one on TCP, for the openai backend.
 """
 
 import contextlib
@@ -184,8 +186,9 @@ class Handler(socketserver.StreamRequestHandler):
     def error(self, status, message, kind="server_error"):
         return {"error": {"code": status, "message": message, "type": kind}}, status
 
-    def event(self, value):
-        data = f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n".encode()
+    def event(self, *values):
+        texts = (value if isinstance(value, str) else json.dumps(value) for value in values)
+        data = "".join(f"data: {text}\n\n" for text in texts).encode()
         self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     @property
@@ -197,6 +200,10 @@ class Handler(socketserver.StreamRequestHandler):
         return int(flag("-c", "--ctx-size", default=1 << 22)) // self.slots
 
     def get(self):
+        if self.path == "/slots":
+            record("probe")
+            if knob("hold_slots"):
+                self.pause(None)
         if knob("hold_load") or time.monotonic() < self.launched_at + knob("load_s", 0):
             return self.reply(*self.error(503, "Loading model", "unavailable_error"))
         pages = {
@@ -328,13 +335,16 @@ class Handler(socketserver.StreamRequestHandler):
             entries = [{"token": d.get("content", ""), "logprob": -1.0, "top_logprobs": []} for d in some]
             return {"logprobs": {"content": entries}} if body.get("logprobs") and entries else {}
 
-        def send(delta, finish=None, **more):
+        def chunks(delta, finish=None, **more):
             part = {"delta": delta} if chat else {"text": delta.get("content", "")}
-            scored = logprobs([delta] if delta.get("content") else [])
-            for index in choices if stream else ():
-                self.event(
-                    head | {"choices": [{"finish_reason": finish, "index": index, **part, **scored}], **more}
-                )
+            part |= logprobs([delta] if delta.get("content") else [])
+            return [
+                head | {"choices": [{"finish_reason": finish, "index": i, **part}], **more} for i in choices
+            ]
+
+        def send(delta, **more):
+            for chunk in chunks(delta, **more) if stream else ():
+                self.event(chunk)
 
         if stream:
             self.keep_alive = False  # The real server hangs up after a stream too, and does not say so.
@@ -353,7 +363,7 @@ class Handler(socketserver.StreamRequestHandler):
         for delta in deltas:
             fault = faults.get(self.sent)
             while fault == "hold_after" and not knob("released"):
-                self.pause(0.005)
+                self.pause(0 if self.knob("spin") else 0.005)
             if fault == "die_after":
                 os._exit(70)
             if fault == "drop_after":
@@ -370,15 +380,17 @@ class Handler(socketserver.StreamRequestHandler):
             listed = [{"finish_reason": reason, "index": i, **part, **logprobs(deltas)} for i in choices]
             return head | {"choices": listed, **totals}, 200
         if chat and (body.get("stream_options") or {}).get("include_usage"):
-            send({}, reason)
-            return self.close_stream("done", head | {"choices": [], **totals}, "[DONE]")
-        send({}, reason, **({"timings": totals["timings"]} if chat else totals))
-        return self.close_stream("done", "[DONE]")
+            closing = [*chunks({}, reason), head | {"choices": [], **totals}]
+        else:
+            closing = chunks({}, reason, **({"timings": totals["timings"]} if chat else totals))
+        return self.close_stream("done", *closing)
 
-    def close_stream(self, outcome, *events):
+    def close_stream(self, outcome, *closing):
+        """As from the real server, the closing chunks come in one write, and `[DONE]` in the next."""
         self.end(outcome)
-        for event in events:
-            self.event(event)
+        self.event(*closing)
+        if outcome == "done":
+            self.event("[DONE]")
         self.wfile.write(b"0\r\n\r\n")
 
 

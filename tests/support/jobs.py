@@ -4,6 +4,8 @@ import socket
 import sys
 from urllib.parse import quote
 
+import psutil
+
 from tests.support.server import ADMIN, eventually
 
 EXECUTION_KEYS = {
@@ -47,6 +49,10 @@ def python(code, *arguments):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def processes_in(folder):
+    return [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(f"{folder}/")]
 
 
 def by_id(view):

@@ -7,12 +7,11 @@ threads spin, so give it `num_threads = 1` and keep its replies short.
 import asyncio
 import functools
 import os
-import shutil
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
+from tests.support.programs import require
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _F32 = 0
@@ -69,9 +68,16 @@ def _run(coroutine):
 
 @functools.cache
 def real_llama_server():
-    from slotwise.runners import RunnerManager
+    from slotwise.runners.manager import RunnerManager
 
     return _run(RunnerManager().find_runner())
+
+
+def installed_llama_server():
+    """The copy in the cache, even where there is another on the PATH."""
+    from slotwise.runners.backends.install import install_llama_server
+
+    return _run(install_llama_server(lambda _: None))
 
 
 @functools.cache
@@ -84,8 +90,4 @@ def real_model():
 
 
 def real_ollama():
-    local = Path(__file__).parents[2] / ".cache/ollama/bin/ollama"
-    if found := os.environ.get("SLOTWISE_TEST_OLLAMA") or shutil.which(local) or shutil.which("ollama"):
-        return Path(found)
-    missing = "needs Ollama 0.24: `micromamba create -p .cache/ollama -c conda-forge 'ollama=0.24.*=cpu*'`"
-    return pytest.fail(missing) if os.environ.get("CI") else pytest.skip(missing)
+    return Path(os.environ.get("SLOTWISE_TEST_OLLAMA") or require("ollama"))

@@ -10,7 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import pytest
+import psutil
+
+from tests.support.programs import missing, require
 
 IMAGE = "localhost/slotwise-test-busybox:latest"
 
@@ -32,7 +34,7 @@ default_subnet_pools = [{{base = "{subnet}", size = 24}}]
 """
 _STORAGE_CONF = """
 [storage]
-driver = "vfs"
+driver = "{driver}"
 graphroot = "{folder}/storage"
 runroot = "{folder}/run"
 """
@@ -49,10 +51,17 @@ insecure = true
 
 
 def require_podman():
-    missing = [program for program in ("podman", "runc", "busybox") if not shutil.which(program)]
-    if missing or os.geteuid() != 0:
-        reason = "real containers need root and the packages podman, runc, aardvark-dns and busybox-static"
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    for program in ("podman", "runc", "busybox"):
+        require(program)
+    if os.geteuid() != 0:
+        missing("real containers need root")
+
+
+def _storage_driver():
+    """vfs copies the image for each container, but works where overlay does not, as inside a container."""
+    mounts = {part.mountpoint: part.fstype for part in psutil.disk_partitions(all=True)}
+    has_overlay = "overlay" in Path("/proc/filesystems").read_text().split()
+    return "overlay" if has_overlay and mounts.get("/tmp", mounts["/"]) in ("ext4", "xfs") else "vfs"
 
 
 class Podman:
@@ -71,7 +80,7 @@ class Podman:
             "CONTAINERS_REGISTRIES_CONF": _REGISTRIES_CONF,
         }.items():
             path = self.folder / f"{variable.lower()}.toml"
-            path.write_text(text.format(folder=self.folder, subnet=subnet))
+            path.write_text(text.format(folder=self.folder, subnet=subnet, driver=_storage_driver()))
             self._env[variable] = str(path)
         self.run("import", "--change", 'CMD ["/bin/echo", "default"]', self._pack_busybox(), IMAGE)
         with (self.folder / "service.log").open("wb") as log:

@@ -9,7 +9,7 @@ from tests.support.fake_runner import FakeRunner
 from tests.support.models import tiny_gguf
 from tests.support.server import SLOTWISE, Server, environment, eventually, run_cli
 
-WORKER = ("worker:register", "worker:heartbeat", "worker:capability:process")
+WORKER = ("worker:register", "worker:heartbeat")
 
 
 def mesh_server(folder, config="", timeout_s=20, args=(), **mesh):
@@ -43,7 +43,7 @@ class Worker:
         tables = "".join(model_table(self.folder, *model) for model in (models or {}).items())
         (self.folder / "worker.toml").write_text(f"{config}\n{self.fake.config(**runners or {})}{tables}")
         self.url = url or server.url
-        self.args = ["--token", worker_token(server, name), "--host-processes"] if args is None else args
+        self.args = ["--token", worker_token(server, name)] if args is None else args
         self.process = None
 
     def __enter__(self):
@@ -106,6 +106,14 @@ class Worker:
         eventually(has_joined, 60)
         self._joins = self.log.count("Joined")
         return self
+
+    def reload(self, config):
+        """Rewrites the file and sends SIGHUP. Returns whether the worker took the new configuration."""
+        seen = len(self.log)
+        (self.folder / "worker.toml").write_text(config)
+        self.process.send_signal(signal.SIGHUP)
+        eventually(lambda: any(end in self.log[seen:] for end in ("Reloaded the", "Keeping the last good")))
+        return "Reloaded the" in self.log[seen:]
 
     def check(self):
         return run_cli("worker", "join", "--check", "--data-dir", self.folder / "data").returncode

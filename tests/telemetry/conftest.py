@@ -1,6 +1,6 @@
 import pytest
 
-from slotwise.telemetry import Telemetry
+from slotwise.telemetry.service import Telemetry
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from slotwise.errors import InvalidInput
-from slotwise.telemetry import Telemetry
+from slotwise.telemetry.service import Telemetry
 
 
 def messages(page):
@@ -166,7 +166,7 @@ async def test_closing_ends_followers(tmp_path):
 async def test_time_order_survives_a_clock_that_steps_back(telemetry, monkeypatch):
     writer = telemetry.writer("job", "op")
     for now_ms in (5000, 1000, 6000):
-        monkeypatch.setattr("slotwise.telemetry.writer._now_ms", lambda now_ms=now_ms: now_ms)
+        monkeypatch.setattr("slotwise.telemetry.writer.now_ms", lambda now_ms=now_ms: now_ms)
         writer.info("tick")
     assert [entry.timestamp for entry in (await telemetry.read_logs("job")).logs] == [5000, 5000, 6000]
 

@@ -1,6 +1,4 @@
 import asyncio
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +7,8 @@ from hypothesis import strategies as st
 
 from slotwise.core.stat_ring import SAMPLE_BYTES, StatRing
 from slotwise.errors import InvalidInput
-from slotwise.telemetry import Sample
 from slotwise.telemetry.series import DTYPE, select
+from slotwise.telemetry.types import Sample
 
 
 def record(telemetry, op_id, *timestamps_ms, scope="job"):
@@ -121,9 +119,3 @@ async def test_deleting_a_scope_takes_its_stats(telemetry):
 async def test_a_bad_interval_is_refused(telemetry):
     with pytest.raises(InvalidInput, match="interval_ms is -1"):
         await telemetry.read_stats("job", interval_ms=-1)
-
-
-def test_the_example_in_the_manual_runs(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "logs-and-stats.md").read_text()
-    exec(re.search("```python\n(.*?)```", manual, re.DOTALL)[1], {})
-    assert capsys.readouterr().out == "epoch 2\n100.0\n"

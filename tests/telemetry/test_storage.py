@@ -10,12 +10,16 @@ import pytest
 
 from slotwise.errors import StorageError
 from slotwise.ledger.environment import Environment
-from slotwise.telemetry import Sample, Telemetry
+from slotwise.telemetry.service import LAYOUT, Telemetry
+from slotwise.telemetry.types import Sample
 
 
 def script(data_dir, body):
     prelude = (
-        "import asyncio, os, sys\nfrom slotwise.telemetry import *\ntelemetry = Telemetry(sys.argv[1])\n"
+        "import asyncio, os, sys\n"
+        "from slotwise.telemetry.service import Telemetry\n"
+        "from slotwise.telemetry.types import Sample\n"
+        "telemetry = Telemetry(sys.argv[1])\n"
     )
     return [sys.executable, "-c", prelude + textwrap.dedent(body), str(data_dir)]
 
@@ -62,7 +66,7 @@ async def test_writers_and_readers_go_on_while_the_write_lock_is_held(telemetry,
     writer = telemetry.writer("job", "op")
     writer.info("before")
     await telemetry.flush()
-    environment = Environment.open(tmp_path / "telemetry", version=1, tables=())
+    environment = Environment.open(tmp_path, LAYOUT)
     with environment.writing:
         writer.info("during")
         assert await entries(telemetry) == [(1, "before")]
@@ -75,7 +79,7 @@ async def test_a_full_disk_loses_nothing_that_fits_the_rings(telemetry, tmp_path
     writer = telemetry.writer("job", "op")
     writer.info("before")
     await telemetry.flush()
-    environment = Environment.open(tmp_path / "telemetry", version=1, tables=())
+    environment = Environment.open(tmp_path, LAYOUT)
     environment.env.set_mapsize(256 * 1024)
     for _ in range(2):
         writer.feed("stdout", (b"x" * 999 + b"\n") * 400)

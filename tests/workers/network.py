@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import secrets
 import shutil
 import socket
@@ -10,7 +9,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-import pytest
+from tests.support.programs import missing
 
 _CLONE_NEWNET = 0x40000000
 
@@ -69,8 +68,7 @@ class Star:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", self._stem]).returncode:
-                reason = "needs iproute2, and root to make network namespaces"
-                pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+                missing("needs iproute2, and root to make network namespaces")
             stack.callback(_ip, f"netns delete {self._stem}")
             _ip(f"-n {self._stem} link set lo up")
             for number, name in enumerate(self._names):

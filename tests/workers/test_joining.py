@@ -10,7 +10,7 @@ from tests.support.certificates import self_signed
 from tests.support.fake_runner import text
 from tests.support.jobs import free_port
 from tests.support.server import eventually, run_cli
-from tests.support.workers import Worker, capacity, mesh_server, worker_token
+from tests.support.workers import Worker, capacity, mesh_server, model_table, worker_token
 from tests.workers.calls import HELD, Streamed, chat, said
 
 
@@ -45,6 +45,43 @@ def test_a_link_is_refused_to_another_subject_and_to_another_protocol(mesh):
     path, stranger = f"/v1/workers/{mesh.a.id}/link?protocol=", worker_token(mesh.server, "stranger")
     assert mesh.server.request("GET", f"{path}1", token=stranger).json["error"]["code"] == "not_this_worker"
     assert mesh.server.request("GET", f"{path}2").json["error"]["code"] == "unsupported_protocol"
+
+
+def test_a_drain_under_the_workers_own_grant_lasts_until_a_recover(mesh):
+    server, path = mesh.server, f"/v1/workers/{mesh.b.id}"
+    joins, token = mesh.b.log.count("Joined"), mesh.b.args[1]
+    assert server.request("POST", f"{path}/drain", token=token).json["drained_by"] == "worker"
+    eventually(lambda: "the worker was drained" in mesh.b.log)
+    assert mesh.b.record["lifecycle"] == "OFFLINE"
+    server.request("POST", f"{path}/recover", token=token)
+    eventually(lambda: mesh.b.log.count("Joined") > joins and capacity(server, "far") == 2)
+
+
+@pytest.mark.slow
+def test_sighup_changes_what_a_worker_offers_under_a_stream_and_a_bad_file_changes_nothing(mesh):
+    server = mesh.server
+    token = worker_token(server, "changing", resources=["old", "new"])
+    with Worker(server, "changing", {"old": ""}, args=["--token", token]) as worker:
+        eventually(lambda: chat(server, "old").status == 200)
+        stream, first = (
+            Streamed(server, "old", fake=HELD).read(2),
+            (worker.folder / "worker.toml").read_text(),
+        )
+        second = (
+            '[worker]\nlabels = {site = "lab"}\n' + first + model_table(worker.folder, "new", "parallel = 3")
+        )
+        assert worker.reload(second)
+        eventually(lambda: chat(server, "new").status == 200)
+        assert (capacity(server, "new"), worker.record["labels"]["site"]) == (3, "lab")
+
+        assert not worker.reload("[worker")
+        assert not worker.reload(first + model_table(worker.folder, "ungranted"))
+        assert "do not cover the model 'ungranted'" in worker.log
+        assert said(chat(server, "new")) == text(8)
+        assert worker.reload(first)
+        eventually(lambda: capacity(server, "new") is None)
+        worker.fake.release()
+        assert (stream.read().text, worker.log.count("Joined")) == (text(8), 1)
 
 
 @pytest.mark.slow

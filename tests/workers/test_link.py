@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slotwise.agent import tenure
+from slotwise.agent import epoch
 from slotwise.agent.outbox import Outbox
 from slotwise.errors import NotFound
 from slotwise.mesh.link import frames
@@ -153,11 +153,11 @@ async def test_the_outbox_resends_what_is_unacknowledged_and_marks_what_it_drops
         outbox.acknowledge(6)
 
 
-def test_a_tenure_counts_from_the_sending_ends_before_the_timeout_and_is_never_revived(monkeypatch):
-    held = tenure.Tenure()
+def test_an_epoch_counts_from_the_sending_ends_before_the_timeout_and_is_never_revived(monkeypatch):
+    held = epoch.Epoch()
     held.extend(sent_at_s=100, interval_s=10, timeout_s=30)
-    monkeypatch.setattr(tenure, "now_s", lambda: 124.9)
+    monkeypatch.setattr(epoch, "now_s", lambda: 124.9)
     assert not held.has_lapsed
-    monkeypatch.setattr(tenure, "now_s", lambda: 125)
+    monkeypatch.setattr(epoch, "now_s", lambda: 125)
     held.extend(sent_at_s=124, interval_s=10, timeout_s=30)
     assert held.has_lapsed

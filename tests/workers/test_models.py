@@ -1,5 +1,7 @@
 """Model calls through the gateway to workers."""
 
+from urllib.parse import urlencode
+
 import pytest
 
 from tests.support.fake_runner import text
@@ -69,28 +71,41 @@ def test_ollamas_load_and_unload_reach_the_worker(mesh):
         eventually(lambda: loaded() is expected)  # noqa: B023
 
 
-def test_a_tenants_worker_serves_only_its_tenant_and_application(mesh):
-    server, home = mesh.server, {"tenant_id": "acme", "application_id": "shop"}
+def eligible(server, model, **scope):
+    reply = server.request("GET", f"/v1/workloads/{model}/eligible-workers?{urlencode(scope)}")
+    return set(reply.json["eligible_workers"])
+
+
+@pytest.mark.parametrize("tenant_id", ["acme", pytest.param("default", marks=pytest.mark.slow)])
+def test_a_worker_serves_only_its_tenant_and_application_as_eligibility_says(mesh, tenant_id):
+    server, home = mesh.server, {"tenant_id": tenant_id, "application_id": "shop"}
+    far = f"far#{tenant_id}/shop"
     own, other_application, other_tenant = (
         server.grant("inference", "admission", **home | differing)["token"]
         for differing in ({}, {"application_id": "lab"}, {"tenant_id": "rival"})
     )
     models = {"private": "parallel = 1", "far": "parallel = 3"}
-    with Worker(server, "acme", models, args=["--token", worker_token(server, "acme", **home)]) as worker:
+    with Worker(
+        server, f"of-{tenant_id}", models, args=["--token", worker_token(server, "own", **home)]
+    ) as worker:
         worker.joined()
         eventually(lambda: "private" in names(server, own))
-        assert [capacity(server, name) for name in ("private", "far#acme/shop", "far")] == [1, 3, 2]
+        assert [capacity(server, name) for name in ("private", far, "far")] == [1, 3, 2]
+        assert eligible(server, "far", **home) == {worker.id}
+        assert (
+            eligible(server, "far") == eligible(server, "far", application_id="lab") == {mesh.a.id, mesh.b.id}
+        )
         assert said(chat(server, "private", token=own)) == said(chat(server, "far", token=own)) == text(8)
         for outsider in (other_application, other_tenant, server.token):
             assert "private" not in names(server, outsider)
             assert chat(server, "private", token=outsider).status == 404
             assert said(chat(server, "far", token=outsider)) == text(8)
         assert len(worker.fake.requests()) == 2
-        assert b"acme" not in server.request("GET", "/v1/resources", token=other_tenant).body
+        assert b"/shop" not in server.request("GET", "/v1/resources", token=other_tenant).body
     eventually(lambda: capacity(server, "private") == 0)
     eventually(lambda: names(server, own) and said(chat(server, "far", token=own)))
     assert server.request("DELETE", f"/v1/workers/{worker.id}").status == 200
-    eventually(lambda: capacity(server, "private") is capacity(server, "far#acme/shop") is None)
+    eventually(lambda: capacity(server, "private") is capacity(server, far) is None)
 
 
 def test_an_interactive_call_evicts_batch_work_from_a_workers_memory(mesh):
@@ -120,5 +135,4 @@ def test_a_real_llama_server_on_a_worker_answers_and_two_workers_add_up(tmp_path
 
 
 def test_eligibility_knows_the_alias_of_a_model_that_only_workers_have(mesh):
-    reply = mesh.server.request("GET", "/v1/workloads/distant/eligible-workers", token=mesh.server.token)
-    assert set(reply.json["eligible_workers"]) == {mesh.a.record["worker_id"], mesh.b.record["worker_id"]}
+    assert eligible(mesh.server, "distant") == {mesh.a.id, mesh.b.id}

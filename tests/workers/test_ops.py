@@ -5,7 +5,7 @@ import json
 import psutil
 import pytest
 
-from slotwise.jobs.validation import validate
+from slotwise.jobs.format.validation import validate
 from tests.support.fake_runner import text
 from tests.support.jobs import FOREVER, Remote, by_id, container, free_port, job, op, python, statuses
 from tests.support.podman import IMAGE, Podman
@@ -70,6 +70,16 @@ def test_ops_spread_over_the_workers_and_wait_for_room(mesh, tmp_path):
     assert remote.ended()["status"] == "success"
 
 
+def test_an_op_waits_while_another_has_the_resources_that_it_asks_for(mesh, tmp_path):
+    placement = {"labels": {"name": "a"}, "resources": {"cpu": mesh.a.record["resource_profile"]["cpu"]}}
+    first = Remote(mesh.server, job(op("op", once_there(tmp_path / "go"), placement=placement)))
+    first.until("op", "running")
+    second = Remote(mesh.server, job(op("op", "true", placement=placement)))
+    eventually(lambda: "a: its running ops have" in info(second, "op"))
+    (tmp_path / "go").touch()
+    assert second.ended()["status"] == "success"
+
+
 def test_a_service_is_checked_on_its_worker_and_its_clients_follow_it_there(mesh):
     port = free_port()
     exposed = {"port": port, "health_checks": [{"type": "http"}]}
@@ -98,23 +108,23 @@ def test_a_remote_op_calls_models_with_its_key_and_not_without(mesh):
 
 
 def test_an_op_waits_for_a_worker_that_may_run_it_and_says_why(mesh):
-    server, plain = mesh.server, ("worker:register", "worker:heartbeat")
-    foreign = worker_token(server, "foreign", tenant_id="acme")
+    server = mesh.server
+    own, foreign = worker_token(server, "unwilling"), worker_token(server, "foreign", tenant_id="acme")
     with (
-        Worker(server, "unwilling", args=["--token", worker_token(server, "unwilling")]) as unwilling,
+        Worker(server, "unwilling", args=["--token", own, "--no-host-processes"]) as unwilling,
         Worker(
-            server, "ungranted", args=["--token", worker_token(server, "u", plain), "--host-processes"]
-        ) as ungranted,
-        Worker(server, "foreign", args=["--token", foreign, "--host-processes"]) as foreigner,
+            server, "foreign", args=["--token", foreign], config='[worker]\ncapabilities = ["fpga"]'
+        ) as foreigner,
     ):
-        names = [worker.joined().name for worker in (unwilling, ungranted, foreigner)]
+        names = [worker.joined().name for worker in (unwilling, foreigner)]
         remote = Remote(
             server, job(*(placed(name, "true", on=name) for name in names), placed("fine", "true"))
         )
         remote.until("fine", "success")
-        assert [statuses(remote.get())[name] for name in names] == ["starting"] * 3
+        assert [statuses(remote.get())[name] for name in names] == ["starting"] * 2
         eventually(lambda: "waiting for an eligible worker" in info(remote, "foreign"))
-        assert "lacks worker:capability:process" in ungranted.log
+        assert "unwilling: it does not accept 'process/run'" in info(remote, "unwilling")
+        assert "lacks worker:capability:fpga" in foreigner.log
         remote.post("/stop")
         assert {statuses(remote.ended())[name] for name in names} == {"stopped"}
 

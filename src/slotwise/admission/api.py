@@ -1,6 +1,7 @@
 """The admission calls, for threads. `Scheduler` and `Client` differ only in how a command travels."""
 
 import contextlib
+import inspect
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ from slotwise.admission.types import (
     Resource,
     ResourceOptions,
     Status,
+    Timeline,
     Urgency,
     Usage,
 )
@@ -98,6 +100,8 @@ class Admission(ABC):
     def _acquire(self, body: Body, signal: threading.Event | None) -> Body:
         if signal is None:
             return self._call("acquire", body)
+        if inspect.iscoroutinefunction(signal.wait):
+            raise TypeError("signal must be an event for threads, such as a threading.Event")
         about = self._bodies.withdrawal(body)
         aborted = {
             "status": "cancelled",
@@ -157,13 +161,25 @@ class Admission(ABC):
         """Gives up the slot and keeps the request's age: `queued`, `admitted` again, or `not_found`."""
         return convert(self._call("requeue", self._bodies.of_lease(admitted)), Outcome)
 
-    def cancel(self, inference_request_id: str, *, owner_id: str | None = None) -> Outcome:
+    def cancel(
+        self, inference_request_id: str, *, owner_id: str | None = None, tenant_id: str | None = None
+    ) -> Outcome:
         """`cancelled`, `not_found`, or `running` if it holds a slot for another owner."""
-        return convert(self._call("cancel", self._bodies.about(inference_request_id, owner_id)), Outcome)
+        body = self._bodies.about(inference_request_id, owner_id, tenant_id=tenant_id)
+        return convert(self._call("cancel", body), Outcome)
 
-    def reprioritize(self, inference_request_id: str, **urgency: Unpack[Urgency]) -> Outcome:
+    def reprioritize(
+        self,
+        inference_request_id: str,
+        *,
+        owner_id: str | None = None,
+        tenant_id: str | None = None,
+        **urgency: Unpack[Urgency],
+    ) -> Outcome:
         """`queued`, `running` or `not_found`. The request keeps its age."""
-        body = nest_urgency(self._bodies.about(inference_request_id, None, **urgency))
+        body = nest_urgency(
+            self._bodies.about(inference_request_id, owner_id, tenant_id=tenant_id, **urgency)
+        )
         return convert(self._call("reprioritize", body), Outcome)
 
     def check(self, resource_id: str, fencing_token: int) -> Outcome:
@@ -197,5 +213,11 @@ class Admission(ABC):
         """`limit` is how many waiters of each resource are listed: 100 unless given."""
         return convert(self._call("status", {"limit": limit}), Status)
 
-    def explain(self, inference_request_id: str) -> Explanation:
-        return convert(self._call("explain", {"inference_request_id": inference_request_id}), Explanation)
+    def explain(self, inference_request_id: str, *, tenant_id: str | None = None) -> Explanation:
+        body = {"inference_request_id": inference_request_id, "tenant_id": tenant_id}
+        return convert(self._call("explain", body), Explanation)
+
+    def timeline(self, *, resource_id: str | None = None, since_ms: int | None = None) -> Timeline:
+        """Who held which slot, as far back as the history reaches."""
+        body = {"resource_id": resource_id, "since_ms": since_ms}
+        return convert(self._call("timeline", body), Timeline)

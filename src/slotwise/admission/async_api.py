@@ -22,6 +22,7 @@ from slotwise.admission.types import (
     Resource,
     ResourceOptions,
     Status,
+    Timeline,
     Urgency,
     Usage,
 )
@@ -92,6 +93,8 @@ class AsyncAdmission(ABC):
     async def _acquire(self, body: Body, signal: asyncio.Event | None) -> Body:
         if signal is None:
             return await self._call("acquire", body)
+        if not isinstance(signal, asyncio.Event):
+            raise TypeError(f"signal must be an asyncio.Event, not {signal!r}")
         request_id = self._bodies.named(body)["inference_request_id"]
         aborted = {"status": "cancelled", "inference_request_id": request_id, "reason": "aborted"}
         if signal.is_set():
@@ -145,13 +148,23 @@ class AsyncAdmission(ABC):
     async def requeue(self, admitted: Admitted) -> Outcome:
         return convert(await self._call("requeue", self._bodies.of_lease(admitted)), Outcome)
 
-    async def cancel(self, inference_request_id: str, *, owner_id: str | None = None) -> Outcome:
-        return convert(
-            await self._call("cancel", self._bodies.about(inference_request_id, owner_id)), Outcome
-        )
+    async def cancel(
+        self, inference_request_id: str, *, owner_id: str | None = None, tenant_id: str | None = None
+    ) -> Outcome:
+        body = self._bodies.about(inference_request_id, owner_id, tenant_id=tenant_id)
+        return convert(await self._call("cancel", body), Outcome)
 
-    async def reprioritize(self, inference_request_id: str, **urgency: Unpack[Urgency]) -> Outcome:
-        body = nest_urgency(self._bodies.about(inference_request_id, None, **urgency))
+    async def reprioritize(
+        self,
+        inference_request_id: str,
+        *,
+        owner_id: str | None = None,
+        tenant_id: str | None = None,
+        **urgency: Unpack[Urgency],
+    ) -> Outcome:
+        body = nest_urgency(
+            self._bodies.about(inference_request_id, owner_id, tenant_id=tenant_id, **urgency)
+        )
         return convert(await self._call("reprioritize", body), Outcome)
 
     async def check(self, resource_id: str, fencing_token: int) -> Outcome:
@@ -179,7 +192,10 @@ class AsyncAdmission(ABC):
     async def status(self, *, limit: int | None = None) -> Status:
         return convert(await self._call("status", {"limit": limit}), Status)
 
-    async def explain(self, inference_request_id: str) -> Explanation:
-        return convert(
-            await self._call("explain", {"inference_request_id": inference_request_id}), Explanation
-        )
+    async def explain(self, inference_request_id: str, *, tenant_id: str | None = None) -> Explanation:
+        body = {"inference_request_id": inference_request_id, "tenant_id": tenant_id}
+        return convert(await self._call("explain", body), Explanation)
+
+    async def timeline(self, *, resource_id: str | None = None, since_ms: int | None = None) -> Timeline:
+        body = {"resource_id": resource_id, "since_ms": since_ms}
+        return convert(await self._call("timeline", body), Timeline)

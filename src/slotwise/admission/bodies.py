@@ -1,9 +1,7 @@
 """Turns the arguments of the Python calls into the bodies of commands, for every kind of scheduler."""
 
 import os
-import secrets
 import socket
-import time
 import uuid
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
@@ -23,7 +21,10 @@ from slotwise.admission.types import (
     Usage,
 )
 from slotwise.errors import InvalidInput
+from slotwise.ids import sortable_id
 from slotwise.ledger.identity import this_process
+from slotwise.nesting import nests_beyond
+from slotwise.structs import convert
 
 Body = dict[str, Any]
 
@@ -43,15 +44,16 @@ class SchedulerOptions(PolicyOptions, total=False):
 def checked(kind: type[msgspec.Struct], fields: object, what: str) -> Body:
     """`fields` as the JSON object that `kind` describes, with its defaults filled in."""
     try:
-        if _depth(fields) > limits.NESTING:
+        if nests_beyond(fields, limits.NESTING):
             raise ValueError(f"it nests deeper than {limits.NESTING}")
-        valid = msgspec.convert(msgspec.to_builtins(fields, enc_hook=_as_dict), kind)
+        valid = convert(msgspec.to_builtins(fields, enc_hook=_as_dict), kind)
         # The ledger stores it with orjson, and what that refuses would fail everyone's commit.
         encoded = orjson.dumps(msgspec.to_builtins(valid))
         if len(encoded) > limits.COMMAND_BYTES:
             raise ValueError(f"it is larger than {limits.COMMAND_BYTES} bytes")
-    except (msgspec.ValidationError, TypeError, ValueError) as error:
-        raise InvalidInput(f"{what} is not valid: {error}", code="invalid_field") from None
+    except (TypeError, ValueError) as error:
+        code = error.code if isinstance(error, InvalidInput) else "invalid_field"
+        raise InvalidInput(f"{what} is not valid: {error}", code=code) from None
     result: Body = msgspec.json.decode(encoded)
     return result
 
@@ -60,16 +62,6 @@ def _as_dict(value: object) -> dict[Any, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{type(value).__name__} is not a JSON value")
     return dict(value)
-
-
-def _depth(value: object) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        if depth > limits.NESTING:
-            break
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
-    return depth
 
 
 def resource_body(resource_id: str, fields: Mapping[str, Any]) -> Body:
@@ -95,7 +87,7 @@ def nest_urgency(body: Body) -> Body:
 
 def new_request_id() -> str:
     """For a request whose id is needed before any answer has come. Ids sort in order of arrival."""
-    return f"r{time.time_ns() // 1000:014x}-{secrets.token_hex(4)}"
+    return sortable_id("r")
 
 
 def find_resource(resources: list[Resource], model: ModelRef) -> Resource | None:
@@ -190,4 +182,6 @@ class Bodies:
 
 
 def _id_of(resource: str | Resource) -> str:
+    if isinstance(resource, Mapping):
+        raise TypeError("a resource is its id or a `Resource`; pass a mapping's settings as keywords")
     return resource.resource_id if isinstance(resource, Resource) else resource

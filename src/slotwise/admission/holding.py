@@ -16,7 +16,7 @@ from msgspec import convert
 from slotwise import limits
 from slotwise.admission.bodies import Bodies, Body
 from slotwise.admission.types import Admitted, FinalState, Usage
-from slotwise.errors import InvalidInput, LeaseLost, NotAdmitted, SlotwiseError, Unavailable
+from slotwise.errors import InvalidInput, LeaseLost, NotAdmitted, SlotwiseError, StorageError, Unavailable
 
 EventT = TypeVar("EventT", threading.Event, asyncio.Event)
 
@@ -25,7 +25,7 @@ RETRY_S = 0.25
 # Most leases are over by then, and never cost a task or a thread's attention.
 UNWATCHED_S = 0.1
 
-logger = logging.getLogger("slotwise.admission")
+logger = logging.getLogger(__name__)
 
 
 class _Holding(Generic[EventT]):
@@ -159,7 +159,7 @@ class _Holding(Generic[EventT]):
     def _parted(self, op: str, reply: Body | SlotwiseError, kind: type[BaseException] | None) -> None:
         if isinstance(reply, SlotwiseError):
             if not self.lost.is_set():
-                logger.warning("The lease of %r is left to expire: %s", self.inference_request_id, reply)
+                logger.warning("The lease of %r was not released: %s", self.inference_request_id, reply)
         elif op == "release" and reply["status"] == "not_found" and not self.lost.is_set():
             self.lost_reason = reply["reason"]
             self.lost.set()
@@ -192,6 +192,8 @@ class HeldLease(_Holding[threading.Event]):
         try:
             reply: Body | SlotwiseError = self._part(op, body)
         except SlotwiseError as failure:
+            if isinstance(failure, StorageError):
+                threading.Thread(target=self._part_later, args=(op, body), daemon=True).start()
             reply = failure
         self._parted(op, reply, kind)
 
@@ -201,6 +203,15 @@ class HeldLease(_Holding[threading.Event]):
             return self._call(op, body, timeout_s)
         except InvalidInput as refusal:
             return self._call(op, self._without_usage(body, refusal), timeout_s)
+
+    def _part_later(self, op: str, body: Body) -> None:
+        """A release that the disk refused is tried until the lease would have ended anyway."""
+        with contextlib.suppress(SlotwiseError):
+            while self._time_left_s():
+                time.sleep(RETRY_S)
+                with contextlib.suppress(StorageError):
+                    self._part(op, body)
+                    return
 
     def requeue(self) -> None:
         """Gives up the slot, and returns once the request, with its age, has been admitted again."""
@@ -275,6 +286,8 @@ class AsyncHeldLease(_Holding[asyncio.Event]):
         try:
             reply: Body | SlotwiseError = await self._part(op, body)
         except SlotwiseError as failure:
+            if isinstance(failure, StorageError):
+                self._keeper = asyncio.create_task(self._part_later(op, body))
             reply = failure
         self._parted(op, reply, kind)
 
@@ -288,6 +301,14 @@ class AsyncHeldLease(_Holding[asyncio.Event]):
             return await self._call(op, self._without_usage(body, refusal))
         except TimeoutError:
             raise Unavailable("the scheduler does not answer") from None
+
+    async def _part_later(self, op: str, body: Body) -> None:
+        with contextlib.suppress(SlotwiseError):
+            while self._time_left_s():
+                await asyncio.sleep(RETRY_S)
+                with contextlib.suppress(StorageError):
+                    await self._part(op, body)
+                    return
 
     async def requeue(self) -> None:
         self._raise_if_lost()

@@ -225,6 +225,7 @@ class Span(Struct, frozen=True, kw_only=True):
     resource_id: str
     slot: int
     inference_request_id: str
+    tenant_id: str
     logical_agent_id: str
     priority_class: PriorityClass
     started_at_ms: int

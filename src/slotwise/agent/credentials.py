@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from slotwise.auth.admin_token import write_private
 from slotwise.client.transport import AsyncTransport
 from slotwise.errors import StorageError
-from slotwise.mesh.messages import Join, WorkerGrant
+from slotwise.files import write_whole
+from slotwise.mesh.messages import JoinBody, WorkerGrant
 
-logger = logging.getLogger("slotwise.mesh")
+logger = logging.getLogger(__name__)
 
 
 class _Kept(msgspec.Struct, frozen=True):
@@ -22,9 +22,9 @@ class _Kept(msgspec.Struct, frozen=True):
 
 
 class Credentials:
-    def __init__(
-        self, transport: AsyncTransport, path: Path, name: str, token: str | None, join_secret: str | None
-    ) -> None:
+    def __init__(self, transport: AsyncTransport, path: Path, name: str, join_secret: str | None) -> None:
+        """The worker's own token is the one that `transport` starts with."""
+        token, transport.token = transport.token or None, None
         self._transport, self._path, self._name, self._join_secret = transport, path, name, join_secret
         self._origin = hashlib.sha256(ascii([transport.url, name, token]).encode()).hexdigest()
         self._untried = [each for each in dict.fromkeys([self._read(), token]) if each]
@@ -41,7 +41,7 @@ class Credentials:
             self._use(self._untried.pop(0))
         else:
             assert self._join_secret is not None
-            body = msgspec.json.encode(Join(self._name, self._join_secret))
+            body = msgspec.json.encode(JoinBody(self._name, self._join_secret))
             reply = await self._transport.request("POST", "/v1/workers/join", body)
             await self.keep(msgspec.convert(reply, WorkerGrant).token)
 
@@ -54,9 +54,9 @@ class Credentials:
         self._use(token)
         try:
             await asyncio.to_thread(
-                write_private, self._path, msgspec.json.encode(_Kept(self._origin, token))
+                write_whole, self._path, msgspec.json.encode(_Kept(self._origin, token)), private=True
             )
-        except (OSError, StorageError) as error:
+        except StorageError as error:
             logger.warning("Cannot keep the worker's new grant for its next start: %s", error)
 
     def _use(self, token: str) -> None:

@@ -1,6 +1,6 @@
-"""A worker's standing with its server: it joins, stays in touch, comes back, and leaves.
+"""A worker's membership of the mesh: it joins, stays in touch, comes back, and leaves.
 
-Three loops, one inside the other. A tenure lasts until the worker's time runs out or it learns that it was
+Three loops, one inside the other. An epoch lasts until the worker's time runs out or it learns that it was
 fenced, and all work ends with it. A visit lasts as long as one link, and ops outlive it. Within a visit the
 worker sends heartbeats, so it is never taken for alive while it cannot be reached.
 """
@@ -9,22 +9,32 @@ import asyncio
 import contextlib
 import logging
 import random
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any, Final, TypeVar
+from typing import Final, TypeVar
 
 import msgspec
 
 from slotwise.agent.credentials import Credentials
-from slotwise.agent.models import offered_models
-from slotwise.agent.tenure import Tenure, now_s
-from slotwise.agent.workshop import Workshop
+from slotwise.agent.epoch import Epoch, now_s
+from slotwise.agent.executor import Executor
+from slotwise.agent.models import marked_loaded
+from slotwise.agent.readiness import Readiness
 from slotwise.client.transport import AsyncTransport, segment
-from slotwise.errors import Forbidden, InvalidInput, SlotwiseError, TooLarge, Unauthenticated, Unavailable
+from slotwise.errors import (
+    Conflict,
+    Forbidden,
+    InvalidInput,
+    SlotwiseError,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
 from slotwise.mesh.link import frames, messages
 from slotwise.mesh.link.connection import Link
 from slotwise.mesh.link.stream import LinkLost, Stream
-from slotwise.mesh.messages import Contact, HeartbeatBody, Move, ReconcileBody, Reconciled
+from slotwise.mesh.messages import CheckIn, HeartbeatBody, LifecycleBody, ReconcileBody, Reconciled
+from slotwise.mesh.racing import first_of
 from slotwise.mesh.records import Heartbeat, Reconciliation, Registration, Worker
 
 FIRST_PAUSE_S: Final = 0.1
@@ -34,7 +44,7 @@ CLOSE_TIMEOUT_S: Final = 0.5
 
 T = TypeVar("T")
 
-logger = logging.getLogger("slotwise.mesh")
+logger = logging.getLogger(__name__)
 
 
 class _Fenced(Exception):
@@ -46,52 +56,62 @@ class Membership:
         self,
         transport: AsyncTransport,
         credentials: Credentials,
-        workshop: Workshop,
+        executor: Executor,
         registration: Registration,
-        on_standing: Callable[[float], None],
+        readiness: Readiness,
     ) -> None:
-        """`on_standing` hears for how many more seconds the worker counts as joined."""
-        self._transport, self._credentials, self._workshop = transport, credentials, workshop
-        self._registration, self._on_standing = registration, on_standing
+        self._transport, self._credentials, self._executor = transport, credentials, executor
+        self._registration, self._readiness = registration, readiness
         self._leaving, self._nudged = asyncio.Event(), asyncio.Event()
         self._dropped_claims: list[str] = []
         self._pause_s, self._longest_pause_s = FIRST_PAUSE_S, LONGEST_PAUSE_S
         self._last_trouble: str | None = None
-        self._linked = False
+        self._registering = asyncio.Lock()
+        self._linked = self._has_joined = False
         for event in ("loaded", "exit"):
-            workshop.pool.manager.on(event, lambda *_: self._nudged.set())
+            executor.pool.manager.on(event, lambda *_: self._nudged.set())
 
     def leave(self) -> None:
         """Has `run` return once the work that is here has ended."""
         self._leaving.set()
         self._nudged.set()
-        self._on_standing(0)
+        self._readiness.hold_for(0)
 
     async def run(self) -> None:
         """Raises what no further attempt could mend, such as a grant that is refused."""
         while not self._leaving.is_set():
-            tenure = Tenure()
+            epoch = Epoch()
             with contextlib.suppress(_Fenced):
-                await _first_of(self._serve(tenure), self._await_lapse(tenure), self._await_idle_leaving())
-            self._dropped_claims = self._workshop.claims() or self._dropped_claims
-            await self._workshop.ops.drop(list(self._workshop.ops.running))
+                await first_of(self._serve(epoch), self._await_lapse(epoch), self._await_idle_leaving())
+            self._dropped_claims = self._executor.claims() or self._dropped_claims
+            await self._executor.ops.drop(list(self._executor.ops.running))
 
-    async def _await_lapse(self, tenure: Tenure) -> None:
-        await tenure.lapse()
-        if self._workshop.claims():
+    async def register(self, registration: Registration | None = None) -> CheckIn:
+        """A new `registration` takes the place of the last once the server has accepted it."""
+        async with self._registering:
+            registration = registration or self._registration
+            models = marked_loaded(registration.models or (), self._executor.pool)
+            record = await self._check_in("register", msgspec.structs.replace(registration, models=models))
+            self._registration = registration
+        self._nudged.set()
+        return record
+
+    async def _await_lapse(self, epoch: Epoch) -> None:
+        await epoch.lapse()
+        if self._executor.claims():
             logger.warning("The server has not answered in time. Stopping all work, which it will run again.")
-        for op in self._workshop.ops.running.values():
+        for op in self._executor.ops.running.values():
             op.stop(0)
 
     async def _await_idle_leaving(self) -> None:
         await self._leaving.wait()
-        if self._linked or self._workshop.ops.running:
+        if self._linked or self._executor.ops.running:
             await asyncio.Event().wait()
 
-    async def _serve(self, tenure: Tenure) -> None:
+    async def _serve(self, epoch: Epoch) -> None:
         while True:
             try:
-                await self._visit(tenure)
+                await self._visit(epoch)
             except Unauthenticated:
                 if not self._credentials.refused():
                     raise
@@ -103,98 +123,100 @@ class Membership:
                 self._last_trouble = error.message
             finally:
                 self._linked = False
-                self._on_standing(0)
-            if self._leaving.is_set() and not self._workshop.ops.running:
+                self._readiness.hold_for(0)
+            if self._leaving.is_set() and not self._executor.ops.running:
                 return
             # The jitter keeps workers that lost the server together from coming back together.
             await asyncio.sleep(self._pause_s * random.uniform(0.5, 1))
             self._pause_s = min(2 * self._pause_s, self._longest_pause_s)
 
-    async def _visit(self, tenure: Tenure) -> None:
+    async def _visit(self, epoch: Epoch) -> None:
         await self._credentials.present()
-        models, sent_at_s = offered_models(self._workshop.pool), now_s()
-        contact = await self._contact("register", msgspec.structs.replace(self._registration, models=models))
-        interval_s, timeout_s = contact.heartbeat_interval_ms / 1000, contact.heartbeat_timeout_ms / 1000
+        sent_at_s = now_s()
+        record = await self.register()
+        interval_s, timeout_s = record.heartbeat_interval_ms / 1000, record.heartbeat_timeout_ms / 1000
         self._longest_pause_s = min(LONGEST_PAUSE_S, interval_s)
-        await self._regain_standing(contact)
-        if not tenure.has_begun:
-            tenure.extend(sent_at_s, interval_s, timeout_s)
-        refused = () if messages.HOST_PROCESSES in contact.granted_capabilities else ("process/run",)
-        self._workshop.ops.kinds = set(self._registration.workload_kinds).difference(refused)
-        async with self._link(contact.worker_id, tenure, timeout_s) as link:
-            await _first_of(link.run(), self._keep_in_touch(link, contact, tenure))
+        await self._recover_if_needed(record)
+        if not epoch.has_begun:
+            epoch.extend(sent_at_s, interval_s, timeout_s)
+        async with self._link(record.worker_id, epoch, timeout_s) as link:
+            await first_of(link.run(), self._keep_in_touch(link, record, epoch))
             raise LinkLost(f"the link to the server ended: {link.reason}")
 
-    async def _regain_standing(self, worker: Worker) -> None:
-        if worker.lifecycle == "OFFLINE" and (self._workshop.ops.running or self._leaving.is_set()):
+    async def _recover_if_needed(self, worker: Worker) -> None:
+        if worker.lifecycle == "OFFLINE" and (self._executor.ops.running or self._leaving.is_set()):
             raise _Fenced
-        left_last_time = worker.drained_by == "worker" and not self._leaving.is_set()
+        # A new process undoes the drain with which the last one left, and no other.
+        left_last_time = worker.drained_by == "worker" and not (self._has_joined or self._leaving.is_set())
+        if worker.lifecycle == "OFFLINE" and worker.drained_by and not left_last_time:
+            raise Conflict(f"the worker was drained; undo that with `slotwise worker recover {worker.name}`")
         if worker.lifecycle == "OFFLINE" or left_last_time:
-            worker = await self._call(f"{segment(worker.worker_id)}/recover", Move("worker"), Worker)
+            worker = await self._call(f"{segment(worker.worker_id)}/recover", LifecycleBody("worker"), Worker)
         if worker.lifecycle == "RECOVERING":
-            known = Reconciliation(known_claims=[*self._workshop.claims(), *self._dropped_claims])
+            known = Reconciliation(known_claims=[*self._executor.claims(), *self._dropped_claims])
             reply = await self._call(
                 f"{segment(worker.worker_id)}/reconcile", ReconcileBody(known), Reconciled
             )
-            await self._workshop.drop_claims(reply.fenced_claims)
+            await self._executor.drop_claims(reply.fenced_claims)
             self._dropped_claims = []
             logger.info("Reconciled with the server, which fenced %d claims.", len(reply.fenced_claims))
 
     @contextlib.asynccontextmanager
-    async def _link(self, worker_id: str, tenure: Tenure, silence_s: float) -> AsyncIterator[Link]:
+    async def _link(self, worker_id: str, epoch: Epoch, silence_s: float) -> AsyncIterator[Link]:
         path = f"/v1/workers/{segment(worker_id)}/link"
         async with self._in_time():
             socket = await self._transport.websocket(path, {"protocol": frames.PROTOCOL})
         try:
-            yield Link(socket, partial(self._answer, tenure), is_server=False, silence_s=silence_s)
+            yield Link(socket, partial(self._answer, epoch), is_server=False, silence_s=silence_s)
         finally:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(CLOSE_TIMEOUT_S):
                     await socket.close()
 
-    async def _answer(self, tenure: Tenure, stream: Stream) -> None:
+    async def _answer(self, epoch: Epoch, stream: Stream) -> None:
         request = await stream.hear(messages.TO_WORKER, messages.LARGE_BYTES)
-        if tenure.has_lapsed:  # It may have lain in a buffer while this process was paused.
+        if epoch.has_lapsed:  # It may have lain in a buffer while this process was paused.
             raise LinkLost("the worker's time has run out")
-        await self._workshop.serve(request, stream)
+        await self._executor.serve(request, stream)
 
-    async def _keep_in_touch(self, link: Link, contact: Contact, tenure: Tenure) -> None:
-        path, reported = segment(contact.worker_id), None
-        await self._workshop.greet(link, tenure.id)
+    async def _keep_in_touch(self, link: Link, record: CheckIn, epoch: Epoch) -> None:
+        path, reported = segment(record.worker_id), None
+        await self._executor.greet(link, epoch.id)
         self._linked = True
         while True:
             self._nudged.clear()
-            if self._leaving.is_set() and contact.lifecycle != "DRAINING":
-                await self._call(f"{path}/drain", Move("worker"), Worker)
-            models, sent_at_s = offered_models(self._workshop.pool), now_s()
+            if self._leaving.is_set() and record.lifecycle != "DRAINING":
+                await self._call(f"{path}/drain", LifecycleBody("worker"), Worker)
+            models, sent_at_s = marked_loaded(self._registration.models or (), self._executor.pool), now_s()
             beat = Heartbeat(
-                running_claims=self._workshop.claims(), models=None if models == reported else models
+                running_claims=self._executor.claims(), models=None if models == reported else models
             )
-            contact = await self._contact(f"{path}/heartbeat", HeartbeatBody(beat))
-            interval_s, timeout_s = contact.heartbeat_interval_ms / 1000, contact.heartbeat_timeout_ms / 1000
-            tenure.extend(sent_at_s, interval_s, timeout_s)
-            await self._regain_standing(contact)
+            record = await self._check_in(f"{path}/heartbeat", HeartbeatBody(beat))
+            interval_s, timeout_s = record.heartbeat_interval_ms / 1000, record.heartbeat_timeout_ms / 1000
+            epoch.extend(sent_at_s, interval_s, timeout_s)
+            await self._recover_if_needed(record)
             if reported is None:
-                self._joined(contact)
+                self._joined(record)
             reported = models
-            self._on_standing(0 if self._leaving.is_set() or contact.lifecycle == "DRAINING" else timeout_s)
+            draining = self._leaving.is_set() or record.lifecycle == "DRAINING"
+            self._readiness.hold_for(0 if draining else timeout_s)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(sent_at_s + interval_s - now_s()):
                     await self._nudged.wait()
 
     def _joined(self, worker: Worker) -> None:
-        self._pause_s, self._last_trouble = FIRST_PAUSE_S, None
+        self._pause_s, self._last_trouble, self._has_joined = FIRST_PAUSE_S, None, True
         logger.info("Joined %s as %s (%s).", self._transport.url, worker.name, worker.worker_id)
         for name in sorted({*worker.declared_capabilities} - {*worker.granted_capabilities}):
             logger.warning(
                 "The capability %r has no effect: the grant lacks worker:capability:%s.", name, name
             )
 
-    async def _contact(self, path: str, body: object) -> Contact:
-        contact = await self._call(path, body, Contact)
-        if contact.grant is not None:
-            await self._credentials.keep(contact.grant.token)
-        return contact
+    async def _check_in(self, path: str, body: object) -> CheckIn:
+        record = await self._call(path, body, CheckIn)
+        if record.grant is not None:
+            await self._credentials.keep(record.grant.token)
+        return record
 
     async def _call(self, path: str, body: object, reply_type: type[T]) -> T:
         async with self._in_time():
@@ -211,16 +233,3 @@ class Membership:
                 yield
         except TimeoutError:
             raise Unavailable(f"{self._transport.url} did not answer within {CALL_TIMEOUT_S:g} s") from None
-
-
-async def _first_of(*steps: Coroutine[Any, Any, None]) -> None:
-    """Ends the others when one has ended, and raises what that one raised."""
-    tasks = [asyncio.create_task(step) for step in steps]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    for task in done:
-        task.result()

@@ -1,6 +1,6 @@
 """A worker's models: offered to the server, and run for it in a pool of the worker's own."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -8,7 +8,7 @@ import msgspec
 
 from slotwise.errors import InvalidInput
 from slotwise.mesh.link.messages import LARGE_BYTES, Head, Offer, Post, Use
-from slotwise.mesh.link.stream import Stream
+from slotwise.mesh.link.stream import LinkLost, Stream
 from slotwise.mesh.records import OfferedModel
 from slotwise.runners.catalogue import Model
 from slotwise.runners.client import RunnerClient
@@ -45,16 +45,17 @@ class ServerResources:
 
 
 def offered_models(pool: ModelPool) -> tuple[OfferedModel, ...]:
-    loaded = {each.model.name for each in pool.loaded()}
     return tuple(
-        OfferedModel(
-            name=model.name,
-            slots=model.slots,
-            loaded=model.name in loaded or model.weights is None,
-            details=msgspec.to_builtins(_offer_of(model)),
-        )
+        OfferedModel(name=model.name, slots=model.slots, details=msgspec.to_builtins(_offer_of(model)))
         for model in pool.list()
     )
+
+
+def marked_loaded(models: Iterable[OfferedModel], pool: ModelPool) -> tuple[OfferedModel, ...]:
+    """One that another server runs is always loaded."""
+    loaded = {each.model.name for each in pool.loaded()}
+    loaded.update(model.name for model in pool.list() if model.weights is None)
+    return tuple(msgspec.structs.replace(model, loaded=model.name in loaded) for model in models)
 
 
 def _offer_of(model: Model) -> Offer:
@@ -76,7 +77,9 @@ def _offer_of(model: Model) -> Offer:
 
 @asynccontextmanager
 async def runner_for(pool: ModelPool, use: Use) -> AsyncIterator[RunnerClient]:
-    with pool.demand(pool.resolve(use.model)[0], use.rank, use.keep_alive_s) as demand:
+    if (model := pool.catalogue.models.get(use.model)) is None:
+        raise LinkLost(f"it no longer has the model {use.model!r}")  # So the server tries elsewhere.
+    with pool.demand(model, use.rank, use.keep_alive_s) as demand:
         async with demand.runner() as client:
             yield client
 

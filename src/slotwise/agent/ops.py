@@ -6,35 +6,38 @@ from contextlib import AsyncExitStack
 
 import msgspec
 
-from slotwise.agent.op import RunningOp
 from slotwise.agent.outbox import Outbox
-from slotwise.agent.sites import Sites
+from slotwise.agent.running_op import RunningOp
+from slotwise.agent.workspaces import Workspaces
 from slotwise.errors import Forbidden, InvalidInput
-from slotwise.jobs.arguments import Args, ChatCalls, ProcessArgs, RunArgs
-from slotwise.jobs.definition import ARGS_OF
+from slotwise.jobs.format.arguments import Args, ChatCalls, ProcessArgs
+from slotwise.jobs.format.definition import ARGS_OF
 from slotwise.jobs.providers.base import Launch, Provider, Sample
 from slotwise.jobs.providers.chat import ChatProvider
 from slotwise.jobs.providers.choice import Providers
+from slotwise.jobs.providers.gpus import with_gpu
 from slotwise.jobs.providers.workers import WorkerLost
 from slotwise.jobs.settings import JobSettings
-from slotwise.mesh.link.messages import Output, Progress, Run
+from slotwise.mesh.link.messages import OpNote, Output, Run
 from slotwise.mesh.link.stream import Stream
 from slotwise.runners.pool import ModelPool
 
 
 class Ops:
-    def __init__(self, settings: JobSettings, providers: Providers, sites: Sites, pool: ModelPool) -> None:
+    def __init__(
+        self, settings: JobSettings, providers: Providers, workspaces: Workspaces, pool: ModelPool
+    ) -> None:
         self.running: dict[str, RunningOp] = {}
         """Until the server has heard the end of each."""
         self.kinds: Collection[str] = ()
         """The types of op that the worker's owner allows, whatever the server asks."""
-        self._settings, self._providers, self._sites, self._pool = settings, providers, sites, pool
+        self.settings, self._providers, self._workspaces, self._pool = settings, providers, workspaces, pool
 
     async def attend(self, run: Run, stream: Stream) -> None:
         if (op := self.running.get(run.attempt_id)) is None:
             if run.received:
                 raise WorkerLost("the worker no longer has the op")
-            op = self.running[run.attempt_id] = RunningOp(run, self._prepare, self._settings)
+            op = self.running[run.attempt_id] = RunningOp(run, self._prepare, self.settings)
         await op.attend(stream, run.received)
         self.running.pop(run.attempt_id, None)
 
@@ -57,28 +60,24 @@ class Ops:
 
     async def _prepare(self, run: Run, outbox: Outbox, held: AsyncExitStack) -> tuple[Provider, Launch]:
         self.check_kind(run.op_type)
-        args, reach = _read_args(run), await self._sites.reach(run.job_id, run.op_type)
-        env = self._settings.env | ({"OPENAI_BASE_URL": reach.base_url} if reach.base_url else {}) | run.env
-        gpus: list[str] = []
-        if isinstance(args, RunArgs) and args.gpu:
-            reservation = await held.enter_async_context(self._pool.reserve_gpu(args.vram_bytes))
-            gpus = [str(device) for device in reservation.devices]
-            env |= reservation.env if isinstance(args, ProcessArgs) else {}
+        args, route = _read_args(run), await self._workspaces.route(run.job_id, run.op_type)
+        env = self.settings.env | ({"OPENAI_BASE_URL": route.base_url} if route.base_url else {}) | run.env
         if isinstance(args, ProcessArgs):
-            args = msgspec.structs.replace(args, work_dir=self._sites.work_dir(run.job_id, args.work_dir))
+            args = msgspec.structs.replace(
+                args, work_dir=self._workspaces.work_dir(run.job_id, args.work_dir)
+            )
         launch = Launch(
             job_id=run.job_id,
             op_id=run.op_id,
             attempt=run.number,
             args=args,
             env=env,
-            gpus=gpus,
             on_output=lambda stream, data: outbox.add(Output(stream, data)),
-            on_progress=lambda text: outbox.add(Progress(text)),
+            on_progress=lambda text: outbox.add(OpNote(text)),
         )
         if isinstance(args, ChatCalls):
-            return ChatProvider(reach.base_url), launch
-        return self._providers.local(run.op_type), launch
+            return ChatProvider(route.base_url), launch
+        return self._providers.local(run.op_type), await with_gpu(launch, self._pool, held)
 
 
 def _read_args(run: Run) -> Args:

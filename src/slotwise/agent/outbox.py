@@ -7,7 +7,7 @@ from typing import Final
 
 from slotwise import limits
 from slotwise.limits import KIB
-from slotwise.mesh.link.messages import Gap, Output, Progress, Update
+from slotwise.mesh.link.messages import Gap, OpNote, Output, Update
 from slotwise.mesh.link.stream import LinkLost
 
 BATCH_BYTES: Final = 64 * KIB
@@ -29,7 +29,7 @@ class Outbox:
         return len(self._items)
 
     def add(self, update: Update) -> None:
-        if isinstance(update, Output | Progress):
+        if isinstance(update, Output | OpNote):
             # Going on only at half the limit makes one long gap, and not thousands of short ones.
             was_dropping = self._dropping
             self._dropping = self._size_bytes > self._limit_bytes // (2 if was_dropping else 1)

@@ -1,8 +1,7 @@
 """What a worker says of itself."""
 
 from slotwise import __version__, limits
-from slotwise.mesh.link.messages import HOST_PROCESSES
-from slotwise.mesh.records import INFERENCE, Capacity, OfferedModel, Registration, amounts
+from slotwise.mesh.records import INFERENCE, VRAM, Capacity, OfferedModel, Registration, amounts
 from slotwise.mesh.settings import WorkerSettings
 from slotwise.runners.system import SystemInfo
 
@@ -27,13 +26,13 @@ def describe(
         "cpu": system.cpu_count,
         "memory": system.total_memory,
         "gpu": len(system.gpus),
-        "vram": max((gpu.total_memory_bytes for gpu in system.gpus), default=0),
+        VRAM: max((gpu.total_memory_bytes for gpu in system.gpus), default=0),
     }
     return Registration(
         name=name,
         runtime=settings.runtime,
         version=__version__,
-        capabilities=settings.capabilities + ((HOST_PROCESSES,) if settings.host_processes else ()),
+        capabilities=settings.capabilities,
         workload_kinds=tuple(kind for kind, accepted in accepts.items() if accepted),
         resource_profile=detected | amounts(settings.resource_profile, "resource_profile"),
         labels=settings.labels,

@@ -1,7 +1,5 @@
 """`admin.token`: the grant through which whoever can read the data directory administers the server."""
 
-import os
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -9,9 +7,10 @@ from typing import Final
 
 from slotwise.auth.authority import Authority
 from slotwise.auth.grant import Subject, Terms
-from slotwise.errors import StorageError, Unauthenticated
+from slotwise.errors import Unauthenticated
+from slotwise.files import write_whole
+from slotwise.paths import ADMIN_TOKEN_FILE
 
-FILE_NAME: Final = "admin.token"
 LIFETIME_S: Final = 90 * 86_400
 # Whatever was started under the old token, such as a job, has at least this long to finish.
 REISSUE_BEFORE_MS: Final = 30 * 86_400_000
@@ -19,25 +18,11 @@ REISSUE_BEFORE_MS: Final = 30 * 86_400_000
 
 def ensure_admin_token(data_dir: Path, clock: Callable[[], float] = time.time) -> None:
     """Writes a new token unless the file has a good one, under the current key and far from expiry."""
-    path = data_dir / FILE_NAME
+    path = data_dir / ADMIN_TOKEN_FILE
     with Authority(data_dir, clock=clock) as authority:  # Its own, so that any thread can call this.
         if not _is_fresh(authority, path):
             terms = Terms(subject=Subject("human", "admin"), capabilities=("admin",), ttl_seconds=LIFETIME_S)
-            write_private(path, f"{authority.issue(terms, root=True).token}\n".encode())
-
-
-def write_private(path: Path, content: bytes) -> None:
-    """Replaces the file in one step, with mode 0600, so that no reader finds half of it."""
-    try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-        try:
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content)
-            Path(draft).replace(path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+            write_whole(path, f"{authority.issue(terms, root=True).token}\n".encode(), private=True)
 
 
 def _is_fresh(authority: Authority, path: Path) -> bool:

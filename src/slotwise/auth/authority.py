@@ -1,7 +1,6 @@
 """Issues, verifies and revokes the grants of one data directory."""
 
 import math
-import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -11,9 +10,10 @@ from typing import Any, Final, NamedTuple, Self
 import msgspec
 
 from slotwise.auth import delegation, tokens
-from slotwise.auth.grant import ROOT_TENANT, Grant, Terms
+from slotwise.auth.grant import DEFAULT_APPLICATION, ROOT_TENANT, Grant, Terms
 from slotwise.auth.store import GrantStore, Record
 from slotwise.errors import Forbidden, InvalidInput, NotFound, Unauthenticated
+from slotwise.ids import sortable_id
 
 CACHED_VERDICTS: Final = 10_000
 PAGE: Final = 100
@@ -39,7 +39,7 @@ class Authority:
 
     A **transient** grant is for work that is over in moments and comes by the thousand, such as a job's ops.
     `issue_transient` signs it and stores nothing, and `end` withdraws it by forgetting it. It is honoured
-    only by the Authority that issued it, so none survives a crash unless `resume` is given it again.
+    only by the Authority that issued it, so none survives a crash.
     """
 
     def __init__(self, data_dir: Path, *, clock: Callable[[], float] = time.time) -> None:
@@ -99,7 +99,7 @@ class Authority:
         The old token lasts until its own expiry, and shown again it gets the same new one.
         """
         now_ms, keys = self.now_ms(), self._store.keys()
-        if (state := self._standing(grant, now_ms, keys)[0]) != "active":
+        if (state := self._state(grant, now_ms, keys)[0]) != "active":
             raise _refusal(state)
         key, record = _current(keys), self._store.get(grant.grant_id)
         if record is not None and (
@@ -125,12 +125,8 @@ class Authority:
         """Pair each call with `end`."""
         self._look(self.now_ms())
         issued = self._sign(terms, parent, self._keys, context=dict(context or {}), transient=True)
-        self.resume(issued.grant)
+        self._transient[issued.grant.grant_id] = issued.grant
         return issued
-
-    def resume(self, grant: Grant) -> None:
-        """Honours the token of a transient grant again, after a restart."""
-        self._transient[grant.grant_id] = grant
 
     def end(self, grant_id: str) -> None:
         if (grant := self._transient.pop(grant_id, None)) is not None:
@@ -149,7 +145,7 @@ class Authority:
             self._look(now_ms)
         if grant.not_before_ms <= now_ms < self._good_until_ms.get(grant.edition, 0):
             return
-        state, until_ms = self._standing(grant, now_ms, self._keys)
+        state, until_ms = self._state(grant, now_ms, self._keys)
         if state != "active":
             raise _refusal(state)
         if len(self._good_until_ms) >= CACHED_VERDICTS:
@@ -195,7 +191,7 @@ class Authority:
         }
 
     def _describe(self, record: Record, keys: Mapping[str, tokens.Key]) -> dict[str, Any]:
-        state, _ = self._standing(record.grant, self.now_ms(), keys)
+        state, _ = self._state(record.grant, self.now_ms(), keys)
         return {**msgspec.to_builtins(record.grant), "state": state, "revoked_at_ms": record.revoked_at_ms}
 
     def _sign(
@@ -211,12 +207,12 @@ class Authority:
             if terms.not_before_ms is not None and not_before_ms >= expires_at_ms:
                 raise InvalidInput("not_before_ms is after the parent grant expires")
         grant = Grant(
-            grant_id=f"g-{time.time_ns() // 1000:013x}{secrets.token_hex(4)}",
+            grant_id=sortable_id("g-"),
             issuer=self._store.issuer,
             key_id=key.key_id,
             subject=terms.subject,
             tenant_id=terms.tenant_id or ROOT_TENANT,
-            application_id=terms.application_id or "default",
+            application_id=terms.application_id or DEFAULT_APPLICATION,
             capabilities=tuple(dict.fromkeys(terms.capabilities)),
             resources=terms.resources,
             revision=terms.revision,
@@ -263,7 +259,7 @@ class Authority:
             self._good_until_ms.clear()
             self._keys, self._generation = self._store.keys(), generation
 
-    def _standing(self, grant: Grant, now_ms: float, keys: Mapping[str, tokens.Key]) -> tuple[str, int]:
+    def _state(self, grant: Grant, now_ms: float, keys: Mapping[str, tokens.Key]) -> tuple[str, int]:
         """The grant's state and, if that is `active`, when it ends unless it is revoked first."""
         if grant.expires_at_ms <= now_ms:
             return "expired", 0
@@ -285,7 +281,7 @@ _REFUSALS: Final = {
     "revoked": "the grant, or one that it was delegated from, was revoked",
     "retired": "the key that signed the grant was retired; get a new one with `slotwise grant issue`",
     "pending": "the grant has not started yet; check its not_before_ms and the server's clock",
-    "ended": "the grant ended with the op that it was made for",
+    "ended": "the grant ended with the op that it was made for, or is newer than a backup that was restored",
 }
 
 

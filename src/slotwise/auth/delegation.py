@@ -5,7 +5,8 @@ from typing import TypeVar
 import msgspec
 
 from slotwise import limits
-from slotwise.auth.grant import Grant, Priority, Subject, Terms
+from slotwise.admission.priorities import NamedPriority
+from slotwise.auth.grant import Grant, Subject, Terms
 from slotwise.core.caller import BATCH_BASE
 from slotwise.errors import Forbidden
 
@@ -57,7 +58,7 @@ def _excess(parent: Grant, terms: Terms) -> str | None:
     return None
 
 
-def _at_most(priority: Priority, ceiling: Priority) -> bool:
+def _at_most(priority: NamedPriority, ceiling: NamedPriority) -> bool:
     """What a boost is worth depends on each resource's policy; only that it is not negative is known here."""
     if priority == ceiling:
         return True
@@ -66,7 +67,7 @@ def _at_most(priority: Priority, ceiling: Priority) -> bool:
     return _least_score(priority) <= _least_score(ceiling)
 
 
-def _least_score(priority: Priority) -> int:
+def _least_score(priority: NamedPriority) -> int:
     if isinstance(priority, int):
         return priority
     return BATCH_BASE if priority == "batch" else 0

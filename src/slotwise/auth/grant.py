@@ -1,12 +1,13 @@
 """What a grant states, and the terms on which one is asked for."""
 
 from functools import cached_property
-from typing import Annotated, Any, Final, Literal, Self, get_args
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from msgspec import Meta
 
 from slotwise import limits
+from slotwise.admission.priorities import NamedPriority
 from slotwise.core.caller import Caller
 from slotwise.documents import nearest
 from slotwise.errors import InvalidInput
@@ -15,6 +16,7 @@ DEFAULT_TTL_S: Final = 30 * 86_400
 LATEST_START_MS: Final = 10**14
 
 ROOT_TENANT: Final = "default"
+DEFAULT_APPLICATION: Final = "default"
 HOST_PROCESSES: Final = "job:run:process"
 WORKER_CAPABILITY_PREFIX: Final = "worker:capability:"
 CAPABILITIES: Final = (
@@ -31,8 +33,6 @@ CAPABILITIES: Final = (
 )
 
 SubjectKind = Literal["human", "service", "workload", "agent", "worker"]
-PriorityClass = Literal["interactive", "verification", "batch"]
-Priority = PriorityClass | Annotated[int, Meta(ge=-limits.PRIORITY, le=limits.PRIORITY)]
 
 
 class Subject(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,8 +57,8 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     resources: tuple[str, ...] | None = None
     ttl_seconds: float = DEFAULT_TTL_S
     not_before_ms: Annotated[int, Meta(ge=0, le=LATEST_START_MS)] | None = None
-    default_priority: Priority | None = None
-    max_priority: Priority | None = None
+    default_priority: NamedPriority | None = None
+    max_priority: NamedPriority | None = None
     revision: Annotated[int, Meta(ge=0, le=limits.COUNT)] = 1
 
     def __post_init__(self) -> None:
@@ -73,22 +73,6 @@ class Terms(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
             _check_name("each of resources", resource)
         if not 0 < self.ttl_seconds <= limits.GRANT_TTL_S:
             raise InvalidInput(f"ttl_seconds must be above 0 and at most {limits.GRANT_TTL_S} (ten years)")
-
-    @classmethod
-    def from_wire(cls, fields: dict[str, Any]) -> Self:
-        for name in fields.keys() - cls.__struct_fields__:
-            close = nearest(name, cls.__struct_fields__)
-            raise InvalidInput(
-                f"a grant has no field {name[:80]!r}" + (f"; did you mean {close!r}?" if close else "")
-            )
-        try:
-            return msgspec.convert(fields, cls)
-        except msgspec.ValidationError as error:
-            problem = str(error).replace("`$.", "`")
-        if problem.startswith("Invalid enum"):
-            choices = get_args(SubjectKind if problem.endswith("kind`") else PriorityClass)
-            problem += f"; choose from {', '.join(choices)}"
-        raise InvalidInput(problem)
 
 
 class Grant(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -106,8 +90,8 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     issued_at_ms: int
     not_before_ms: int
     expires_at_ms: int
-    default_priority: Priority | None = None
-    max_priority: Priority | None = None
+    default_priority: NamedPriority | None = None
+    max_priority: NamedPriority | None = None
     ancestors: tuple[str, ...] = ()
     """The ids of the grants that this one falls with; its parent is the last."""
     context: dict[str, Any] = {}

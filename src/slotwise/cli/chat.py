@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from slotwise import errors, limits
-from slotwise.cli.options import printable, server_options
+from slotwise.cli.options import json_option, print_json, server_options
 from slotwise.documents import decode_text
+from slotwise.printable import printable
 
 if TYPE_CHECKING:
     from slotwise.client.transport import AsyncTransport
 
 Message = dict[str, str]
+
+ROUTE = "/v1/chat/completions"
 
 
 @click.command("chat")
@@ -27,6 +30,7 @@ Message = dict[str, str]
 @click.option("--max-tokens", type=click.IntRange(min=1), help="The longest reply.")
 @click.option("--temperature", type=click.FloatRange(min=0), help="0 always takes the likeliest token.")
 @server_options
+@json_option
 def command(
     model: str,
     prompt: str | None,
@@ -36,24 +40,28 @@ def command(
     url: str | None,
     token: str | None,
     data_dir: Path | None,
+    as_json: bool,
 ) -> None:
     """Ask MODEL, at interactive priority.
 
     Whatever is piped in follows PROMPT. With neither, this starts a conversation: Ctrl-C stops a reply,
-    /clear forgets what was said, and /bye or Ctrl-D leaves.
+    /clear forgets what was said, and /bye or Ctrl-D leaves. With --json, the completion is printed whole.
     """
     from slotwise.client.transport import AsyncTransport
 
-    options = {"model": model, "max_tokens": max_tokens, "temperature": temperature, "stream": True}
+    options = {"model": model, "max_tokens": max_tokens, "temperature": temperature}
     request = {name: value for name, value in options.items() if value is not None}
     opening = [{"role": "system", "content": system}] if system else []
     transport = AsyncTransport(url, token=token, data_dir=data_dir)
-    if prompt is None and sys.stdin.isatty():
+    if prompt is None and sys.stdin.isatty() and not as_json:
         return _converse(transport, request, opening)
     question = "\n\n".join(part for part in (prompt, _piped()) if part)
     if not question:
         raise errors.InvalidInput("there is nothing to ask: give a PROMPT, or pipe one in")
-    asyncio.run(_ask(transport, request, [*opening, {"role": "user", "content": question}], []))
+    messages = [*opening, {"role": "user", "content": question}]
+    if as_json:
+        return print_json(asyncio.run(_ask_whole(transport, request, messages)))
+    asyncio.run(_ask(transport, request, messages, []))
     return None
 
 
@@ -97,30 +105,32 @@ async def _ask(
     transport: AsyncTransport, request: dict[str, Any], messages: list[Message], said: list[str]
 ) -> None:
     """Prints the reply as it comes. `said` gets its pieces, so it keeps the start of one that is cut off."""
-    import aiohttp
-
-    from slotwise.client.transport import encode
     from slotwise.gateway import events
 
-    # A suffix on the name is the user's own choice, and the header would override it.
-    headers = {} if "@" in request["model"] else {"X-Slotwise-Priority": "interactive"}
-    url, body = f"{transport.url}/v1/chat/completions", encode(request | {"messages": messages})
-    framer = events.Framer()
+    body, framer = request | {"messages": messages, "stream": True}, events.Framer()
     try:
-        async with transport, transport.session.post(url, data=body, headers=headers) as reply:
-            if reply.status != 200:
-                raise _error_in(await reply.read(), f"{transport.url} answered {reply.status}")
-            async for data in reply.content.iter_any():
+        async with (
+            transport,
+            transport.stream("POST", ROUTE, body, headers=_headers(request)) as reply,
+        ):
+            async for data in reply.iter_any():
                 for chunk in events.chunks(framer.feed(data)):
                     _show(chunk, said)
-    except aiohttp.ClientError as cause:
-        reason = getattr(cause, "strerror", None) or type(cause).__name__
-        raise errors.Unavailable(
-            f"no answer from the server at {transport.url}: {reason}. Is `slotwise serve` running?"
-        ) from None
     finally:
         if said and not said[-1].endswith("\n"):
             click.echo()
+
+
+async def _ask_whole(transport: AsyncTransport, request: dict[str, Any], messages: list[Message]) -> object:
+    async with transport:
+        return await transport.request(
+            "POST", ROUTE, request | {"messages": messages}, headers=_headers(request)
+        )
+
+
+def _headers(request: dict[str, Any]) -> dict[str, str]:
+    """A suffix on the name is the user's own choice, and the header would override it."""
+    return {} if "@" in request["model"] else {"X-Slotwise-Priority": "interactive"}
 
 
 def _show(chunk: dict[str, Any], said: list[str]) -> None:
@@ -133,12 +143,3 @@ def _show(chunk: dict[str, Any], said: list[str]) -> None:
         if text := delta.get("content"):
             said.append(text)
             click.echo(printable(text, multiline=True), nl=False)
-
-
-def _error_in(body: bytes, otherwise: str) -> errors.SlotwiseError:
-    import orjson
-
-    try:
-        return errors.from_wire(orjson.loads(body)["error"])
-    except (orjson.JSONDecodeError, LookupError, TypeError, AttributeError):
-        return errors.Unavailable(otherwise)

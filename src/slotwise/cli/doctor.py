@@ -8,29 +8,22 @@ import click
 import msgspec
 
 from slotwise.cli.checkup.finding import Finding
-from slotwise.cli.options import json_option, print_json, printable, server_options
+from slotwise.cli.options import config_option, json_option, print_json, server_options
 from slotwise.errors import InvalidInput
+from slotwise.printable import printable
 
 _COLOURS: Final = {"ok": "green", "note": "blue", "warning": "yellow", "failed": "red"}
 
 
 @click.command()
-@click.option(
-    "--config",
-    "file",
-    type=click.Path(path_type=Path, readable=False),
-    envvar="SLOTWISE_CONFIG",
-    show_envvar=True,
-    metavar="FILE",
-    help="The TOML file that `serve` is given.",
-)
+@config_option("The TOML file that `serve` is given.")
 @server_options
 @json_option
 @click.pass_context
 def command(
     context: click.Context,
     /,
-    file: Path | None,
+    config_file: Path | None,
     url: str | None,
     token: str | None,
     data_dir: Path | None,
@@ -41,7 +34,7 @@ def command(
     It changes nothing, and exits with 1 if a check fails.
     """
     findings = []
-    for finding in examine(file, data_dir, url, token):
+    for finding in examine(config_file, data_dir, url, token):
         findings.append(finding)
         if not as_json:
             _print(finding)
@@ -55,7 +48,7 @@ def examine(
     file: Path | None, data_dir: Path | None, url: str | None, token: str | None
 ) -> Iterator[Finding]:
     from slotwise.cli.checkup import machine, serving, storage
-    from slotwise.config import Sources, load
+    from slotwise.config.loading import Sources, load
     from slotwise.runners.system import read_gpus
 
     try:

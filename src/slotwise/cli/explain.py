@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from slotwise.cli.options import json_option, print_json, print_table, printable
+from slotwise.cli.options import json_option, print_json, print_table
 from slotwise.cli.scheduling import admission_options
 from slotwise.cli.status import REQUEST_HEADINGS, format_ms, request_row
+from slotwise.printable import printable
 
 if TYPE_CHECKING:
     from slotwise.admission.api import Admission
@@ -14,13 +15,14 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("request_id", metavar="ID")
+@click.option("--tenant", help="For an operator: the tenant whose request is meant.")
 @admission_options
 @json_option
-def command(admission: "Admission", request_id: str, as_json: bool) -> None:
+def command(admission: "Admission", request_id: str, tenant: str | None, as_json: bool) -> None:
     """Say why the request ID is where it is: its score, who is ahead, and how long it may wait."""
     import msgspec
 
-    explanation = admission.explain(request_id)
+    explanation = admission.explain(request_id, tenant_id=tenant)
     if as_json:
         return print_json(msgspec.to_builtins(explanation))
     request = explanation.request

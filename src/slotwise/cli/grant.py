@@ -6,18 +6,21 @@ from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
-from urllib.parse import quote
 
 import click
 import msgspec
 
 from slotwise import limits
-from slotwise.auth import Authority, Terms
+from slotwise.admission.priorities import parse_priority
 from slotwise.auth.admin_token import ensure_admin_token
-from slotwise.auth.grant import CAPABILITIES
-from slotwise.cli.options import json_option, print_json, print_table, printable, server_options
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import CAPABILITIES, Terms
+from slotwise.cli.options import json_option, print_json, print_table, server_options
+from slotwise.client.transport import Transport, segment
 from slotwise.errors import InvalidInput
 from slotwise.paths import default_data_dir
+from slotwise.printable import printable
+from slotwise.structs import convert
 from slotwise.units import parse_duration
 
 Json = dict[str, Any]
@@ -44,7 +47,7 @@ class OverHttp:
         return self._request("GET", "/v1/grants", params=query)
 
     def revoke(self, grant_id: str) -> Json:
-        return self._request("POST", f"/v1/grants/{quote(grant_id, safe='', errors='replace')}/revoke")
+        return self._request("POST", f"/v1/grants/{segment(grant_id)}/revoke")
 
     def rotate(self, grace_s: float | None) -> Json:
         return self._request("POST", "/v1/grants/rotate", json={"grace_seconds": grace_s})
@@ -90,8 +93,6 @@ def _reach(url: str | None, token: str | None, data_dir: Path | None) -> Iterato
     if url is None and token is None:
         yield OnDisk(data_dir or default_data_dir())
         return
-    from slotwise.client.transport import Transport
-
     with Transport(url, token=token, data_dir=data_dir) as transport:
         yield OverHttp(transport.request)
 
@@ -213,17 +214,10 @@ def _terms(
         "application_id": application,
         "resources": resources or None,
         "ttl_seconds": float(parse_duration(ttl)),
-        "default_priority": _priority(default_priority),
-        "max_priority": _priority(max_priority),
+        "default_priority": default_priority and parse_priority(default_priority, "--default-priority"),
+        "max_priority": max_priority and parse_priority(max_priority, "--max-priority"),
     }
-    return Terms.from_wire(fields)
-
-
-def _priority(text: str | None) -> str | int | None:
-    try:
-        return text and int(text)
-    except ValueError:
-        return text and text.lower()
+    return convert(fields, Terms)
 
 
 def _row(grant: Json) -> tuple[str, ...]:

@@ -14,16 +14,18 @@ from typing import TYPE_CHECKING, Final
 import click
 
 from slotwise import limits
-from slotwise.cli.options import printable, server_options
+from slotwise.admission.priorities import parse_priority, priority_of
+from slotwise.cli.options import server_options
 from slotwise.cli.scheduling import connect
-from slotwise.core.caller import BATCH_BASE
 from slotwise.errors import InvalidInput, LeaseLost, NotAdmitted, SlotwiseError
+from slotwise.ids import sortable_id
+from slotwise.printable import printable
 from slotwise.units import format_size, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from slotwise.admission.api import Admission
     from slotwise.admission.holding import HeldLease
-    from slotwise.admission.types import Priority, RequestOptions
+    from slotwise.admission.types import RequestOptions
     from slotwise.client.transport import AsyncTransport
 
 # From SIGTERM to SIGKILL. It is short because the slot may already be someone else's.
@@ -31,12 +33,6 @@ STOP_GRACE_S: Final = 2.0
 QUIET_WAIT_S: Final = 0.1
 QUIET_GPU_WAIT_S: Final = 0.5
 
-PRIORITIES: Final[dict[str, "Priority"]] = {
-    "interactive": {"interactive": True},
-    "verification": {"verification": True},
-    "plain": {"base": 0},
-    "batch": {"base": BATCH_BASE},
-}
 _WHOLE_GPU: Final = "whole"
 
 
@@ -70,7 +66,9 @@ class HoldCommand(click.Command):
     help="Hold this much of a GPU, or a whole one. The server unloads models to make room.",
 )
 @click.option("--agent", metavar="NAME", help="Who is asking.  [default: the program's name]")
-@click.option("--priority", metavar="CLASS|N", help=f"{', '.join(PRIORITIES)}, or a base score.")
+@click.option(
+    "--priority", metavar="CLASS|N", help="interactive, verification, plain, batch, or a base score."
+)
 @click.option(
     "--slots", type=click.IntRange(1, limits.REQUEST_SLOTS), metavar="N", help="How many slots to hold."
 )
@@ -110,8 +108,8 @@ def command(
         return
     request: RequestOptions = {
         "agent": agent or printable(Path(argv[0]).name).encode()[: limits.ID_BYTES].decode(errors="ignore"),
-        "inference_request_id": f"hold-{time.time_ns() // 1000:x}-{os.getpid()}",
-        "priority": None if priority is None else _priority(priority),
+        "inference_request_id": sortable_id("hold-"),
+        "priority": None if priority is None else priority_of(parse_priority(priority, "--priority")),
         "slots": slots or 1,
         "queue_wait_timeout_ms": timeout_ms,
         "preemptible": preemptible,
@@ -120,13 +118,6 @@ def command(
         with _telling_of_a_wait(admission, resource, str(request["inference_request_id"])):
             lease = stack.enter_context(admission.lease(resource, **request))
         _run_under(lease, argv)
-
-
-def _priority(text: str) -> "Priority":
-    try:
-        return PRIORITIES.get(text.strip().lower()) or {"base": int(text)}
-    except ValueError:
-        raise InvalidInput(f"--priority is {', '.join(PRIORITIES)} or an integer, not {text!r}") from None
 
 
 def _timeout_ms(text: str) -> int:
@@ -219,7 +210,7 @@ def _run(
     patience: Callable[[], Callable[[], bool]],
 ) -> bool:
     """False if `wake` was set before the command had ended. Either way nothing of its tree is left."""
-    from slotwise.cli.foreground import Foreground
+    from slotwise.processes.foreground import Foreground
 
     with Foreground(argv, {**os.environ, **env}, wake.set) as foreground:
         wake.wait()

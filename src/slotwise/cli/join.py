@@ -1,14 +1,14 @@
 """`slotwise worker join`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
+import msgspec
 
-from slotwise.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from slotwise.mesh.settings import WorkerSettings
+from slotwise.cli.options import config_option
+from slotwise.cli.worker import label_option
+from slotwise.mesh.settings import WorkerSettings
+from slotwise.structs import convert
 
 FOLDER = "worker"
 """Within the data directory, which a server on the same machine may share."""
@@ -19,23 +19,19 @@ FOLDER = "worker"
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
 @click.option("--token", envvar="SLOTWISE_TOKEN", show_envvar=True, help="A grant for a worker.")
 @click.option("--join-secret", help="The server's join secret.  [env var: SLOTWISE_JOIN_SECRET]")
-@click.option(
-    "--config",
-    "file",
-    type=click.Path(path_type=Path),
-    envvar="SLOTWISE_CONFIG",
-    show_envvar=True,
-    metavar="FILE",
-    help="A TOML file with [worker], [runners], [models.NAME] and [jobs].",
-)
+@config_option("A TOML file with [worker], [runners], [models.NAME] and [jobs]. SIGHUP reads it again.")
 @click.option(
     "--ca-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Certificates to trust for an https URL.  [env var: SLOTWISE_CA_FILE]",
 )
 @click.option("--name", help="The worker's name.  [default: the host's name]")
-@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE", help="A label, for placements.")
-@click.option("--host-processes", is_flag=True, help="Run process/run ops, if the grant allows them too.")
+@label_option("A label, for placements.")
+@click.option(
+    "--host-processes/--no-host-processes",
+    default=None,
+    help="Run process/run ops, as this user.  [default: yes]",
+)
 @click.option("--data-dir", metavar="DIR", help="Where the worker keeps its grant and its jobs' folders.")
 @click.option(
     "--health-port",
@@ -49,11 +45,11 @@ def command(
     models: tuple[str, ...],
     token: str | None,
     join_secret: str | None,
-    file: Path | None,
+    config_file: Path | None,
     ca_file: Path | None,
     name: str | None,
-    labels: tuple[str, ...],
-    host_processes: bool,
+    labels: dict[str, str],
+    host_processes: bool | None,
     data_dir: str | None,
     health_port: int | None,
     check: bool,
@@ -62,60 +58,50 @@ def command(
 
     MODEL is a GGUF file, a folder of them, or a Hugging Face repository.
     """
-    import msgspec
+    from slotwise.agent.readiness import Readiness
+    from slotwise.config.loading import Sources, load
+    from slotwise.config.settings import Config
 
-    from slotwise.agent.standing import Standing
-    from slotwise.config import Sources, load
+    def read_config() -> Config:
+        read = load(
+            Sources(file=config_file, flags={"data_dir": data_dir} if data_dir else {}, models=models)
+        )
+        return msgspec.structs.replace(read, worker=_with_flags(read.worker, name, labels, host_processes))
 
-    config = load(Sources(file=file, flags={"data_dir": data_dir} if data_dir else {}, models=models))
+    config = read_config()
     folder = config.data_dir / FOLDER
     if check:
-        joined = Standing(folder).is_joined
+        joined = Readiness(folder).is_joined
         click.echo("joined" if joined else "not joined")
         raise click.exceptions.Exit(0 if joined else 1)
     if url is None:
         raise click.UsageError("Missing argument 'URL': the server's address, such as http://gpu-1:8470.")
-    config = msgspec.structs.replace(config, worker=_with_flags(config.worker, name, labels, host_processes))
 
     import uvloop
 
-    from slotwise.agent.process import Joining, work
+    from slotwise.agent.process import JoinOptions, run_worker
     from slotwise.cli.server_log import ServerLog
 
-    joining = Joining(
+    options = JoinOptions(
         url=url,
         ca_file=ca_file,
         config=config,
+        read_config=read_config,
         folder=folder,
-        token=_checked_token(token),
+        token=token,
         join_secret=(join_secret or "").strip() or config.mesh.join_secret,
         health_port=health_port,
     )
     ServerLog().configure(config.server)
-    uvloop.run(work(joining))
-
-
-def _checked_token(token: str | None) -> str | None:
-    token = (token or "").strip()
-    if not (token.isascii() and token.isprintable()):
-        raise InvalidInput("the token holds characters that no grant has; copy it again")
-    return token or None
+    uvloop.run(run_worker(options))
 
 
 def _with_flags(
-    settings: "WorkerSettings", name: str | None, labels: tuple[str, ...], host_processes: bool
-) -> "WorkerSettings":
-    import msgspec
-
-    for label in labels:
-        if not label.partition("=")[0] or "=" not in label:
-            raise InvalidInput(f"--label {label!r} is not KEY=VALUE")
+    settings: WorkerSettings, name: str | None, labels: dict[str, str], host_processes: bool | None
+) -> WorkerSettings:
     fields = msgspec.structs.asdict(settings) | {
         "name": settings.name if name is None else name,
-        "labels": settings.labels | dict(label.split("=", 1) for label in labels),
-        "host_processes": settings.host_processes or host_processes,
+        "labels": settings.labels | labels,
+        "host_processes": settings.host_processes if host_processes is None else host_processes,
     }
-    try:
-        return msgspec.convert(fields, type(settings))
-    except msgspec.ValidationError as error:
-        raise InvalidInput(f"--name or --label is not a usable name: {error}") from None
+    return convert(fields, WorkerSettings)

@@ -7,15 +7,17 @@ import click
 from click.shell_completion import CompletionItem
 
 from slotwise import __version__
-from slotwise.cli.options import printable
 from slotwise.errors import InvalidInput, SlotwiseError, TooLarge
+from slotwise.printable import printable
 
 COMMANDS = {
     "serve": "Run the server, with or without models.",
     "pull": "Download a model from Hugging Face.",
+    "remove": "Stop serving a pulled model, and delete its files.",
     "chat": "Talk to a model.",
     "status": "Show the resources and their queues.",
     "top": "Watch the slots, queues, runners and workers.",
+    "dashboard": "Print a link that signs in to the dashboard.",
     "explain": "Say why a request is where it is in its queue.",
     "hold": "Run a command while holding a slot or GPU memory.",
     "runner": "List, load and stop the processes that run models.",
@@ -23,6 +25,7 @@ COMMANDS = {
     "grant": "Issue, list and revoke grants.",
     "worker": "Join a server as a worker; list, drain and recover workers.",
     "pool": "Create and show pools of workers.",
+    "ledger": "Check, back up and restore the data directory.",
     "doctor": "Check this machine and say how to fix what is wrong.",
     "completion": "Print a completion script for bash, zsh or fish.",
 }
@@ -55,6 +58,12 @@ class Commands(click.Group):
         except SlotwiseError as error:
             click.echo(f"Error: {printable(error.message, multiline=True)}", err=True)
             ctx.exit(2 if isinstance(error, InvalidInput | TooLarge) else 1)
+        except BrokenPipeError:
+            raise  # click ends quietly.
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            click.echo(f"Error: {printable(f'{where}{error.strerror or error}')}", err=True)
+            ctx.exit(1)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,20 +9,38 @@ from typing import Any
 import click
 import orjson
 
+from slotwise.printable import printable
+
 Command = Callable[..., Any]
 
-# Control characters, and those that reorder text: either lets a name pose as other output.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+def absolute(path: Path) -> Path:
+    """Unlike pathlib, this leaves an unknown `~user` or a loop of links for its first use to report."""
+    return Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+
 
 data_dir_option = click.option(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
-    callback=lambda _context, _option, path: path and path.expanduser(),
+    callback=lambda _context, _option, path: path and absolute(path),
     envvar="SLOTWISE_DATA_DIR",
     show_envvar=True,
     help="The server's data directory, which holds its address and admin.token.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def config_option(help: str) -> Callable[[Command], Command]:
+    file = click.Path(path_type=Path, readable=False)
+    return click.option(
+        "--config",
+        "config_file",
+        type=file,
+        envvar="SLOTWISE_CONFIG",
+        show_envvar=True,
+        metavar="FILE",
+        help=help,
+    )
 
 
 def _trust(_context: click.Context, _option: click.Parameter, path: str | None) -> None:
@@ -59,12 +76,6 @@ def transport_options(command: Command) -> Command:
             return command(*args, transport=transport, **rest)
 
     return server_options(connected)
-
-
-def printable(text: object, *, multiline: bool = False) -> str:
-    """`text` with everything that a terminal would act on written as an escape."""
-    kept = "\n\t" if multiline else ""
-    return _UNPRINTABLE.sub(lambda match: match[0] if match[0] in kept else ascii(match[0])[1:-1], str(text))
 
 
 def print_json(value: object) -> None:

@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from slotwise.cli.options import json_option, print_json, print_table, transport_options
-from slotwise.cli.worker import application_option, print_workers, show_labels, worker_id
+from slotwise.cli.worker import application_option, label_option, print_workers, show_labels, worker_id
 from slotwise.client.mesh import WorkerClient, WorkerPoolClient
 from slotwise.client.transport import Transport
 from slotwise.errors import InvalidInput
@@ -22,7 +22,7 @@ def command() -> None:
 @command.command()
 @click.argument("name")
 @click.option("--worker", "workers", multiple=True, metavar="WORKER", help="A member, by its id or name.")
-@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE", help="A label that members must have.")
+@label_option("A label that members must have.")
 @click.option(
     "--capability", "capabilities", multiple=True, metavar="NAME", help="One that members must have."
 )
@@ -36,7 +36,7 @@ def command() -> None:
 def create(
     name: str,
     workers: tuple[str, ...],
-    labels: tuple[str, ...],
+    labels: dict[str, str],
     capabilities: tuple[str, ...],
     max_concurrency: int | None,
     application: str | None,
@@ -45,7 +45,6 @@ def create(
     as_json: bool,
 ) -> None:
     """Create the pool NAME. With no --worker, it has every worker with its labels and capabilities."""
-    required_labels = dict(map(_label, labels))
     known = WorkerClient(transport=transport).list(application)["workers"] if workers else []
     known = [worker for worker in known if tenant in (None, worker["tenant_id"])]
     members = [worker_id(worker, known) for worker in workers]
@@ -57,7 +56,7 @@ def create(
         "tenant_id": tenants[0] if tenants else tenant,
         "application_id": application,
         "worker_ids": members,
-        "required_labels": required_labels,
+        "required_labels": labels,
         "capabilities": capabilities,
         "max_concurrency": max_concurrency,
     }
@@ -101,13 +100,6 @@ def show(pool: str, transport: Transport, as_json: bool) -> None:
 def delete(pool: str, transport: Transport, as_json: bool) -> None:
     """Delete POOL. Its workers, and what they are running, stay."""
     _show(WorkerPoolClient(transport=transport).delete(pool), as_json)
-
-
-def _label(written: str) -> tuple[str, str]:
-    name, equals, value = written.partition("=")
-    if not (name.strip() and equals):
-        raise InvalidInput(f"--label {written!r}: write it as KEY=VALUE, like gpu=a100")
-    return name.strip(), value.strip()
 
 
 def _show(pool: dict[str, Any], as_json: bool) -> None:

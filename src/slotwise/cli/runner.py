@@ -2,13 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import click
 import orjson
 
-from slotwise.cli.options import json_option, print_json, print_table, printable, transport_options
+from slotwise.cli.options import json_option, print_json, print_table, transport_options
 from slotwise.client.transport import Transport, segment
+from slotwise.printable import printable
 from slotwise.runners.progress import show_progress
 from slotwise.units import format_size
 
@@ -71,12 +73,20 @@ def stop(runner: str, force: bool, transport: Transport, as_json: bool) -> None:
 @transport_options
 @json_option
 def logs(runner: str, follow: bool, tail: int | None, transport: Transport, as_json: bool) -> None:
-    """Print what RUNNER wrote, also after it has ended. With --json, one entry a line."""
+    """Print what RUNNER wrote, also after it has ended. --json with --follow prints one entry a line."""
+    entries = _entries(transport, runner, tail, follow)
+    if as_json and not follow:
+        print_json({"logs": list(entries)})
+    else:
+        for entry in entries:
+            click.echo(orjson.dumps(entry) if as_json else printable(entry["message"], multiline=True))
+
+
+def _entries(transport: Transport, runner: str, tail: int | None, follow: bool) -> Iterator[dict[str, Any]]:
     query = {} if tail is None else {"tail": str(tail)}
     while True:
         page = transport.request("GET", f"{_path(runner)}/logs", params=query)
-        for entry in page["logs"]:
-            click.echo(orjson.dumps(entry) if as_json else printable(entry["message"], multiline=True))
+        yield from page["logs"]
         query = {"after": str(page["next_after"])}
         if not page["has_more"]:
             if not follow:

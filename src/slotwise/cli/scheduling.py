@@ -5,38 +5,30 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from slotwise.cli.local_server import is_served
 from slotwise.cli.options import Command, server_options
 from slotwise.errors import Unavailable
-from slotwise.paths import default_data_dir
+from slotwise.paths import ADDRESS_FILE, ADMIN_TOKEN_FILE, default_data_dir
 
 if TYPE_CHECKING:
     from slotwise.admission.api import Admission
 
-HEALTH_TIMEOUT_S = 5.0
-
 
 def connect(url: str | None, token: str | None, data_dir: Path | None) -> "Admission":
-    from slotwise.admission import Scheduler
+    from slotwise.admission.scheduler import Scheduler
     from slotwise.client.admission import Client
 
     folder = data_dir or default_data_dir()
     readable = {
-        name for name in ("ledger", "server.json", "admin.token") if os.access(folder / name, os.R_OK)
+        name for name in ("ledger", ADDRESS_FILE, ADMIN_TOKEN_FILE) if os.access(folder / name, os.R_OK)
     }
     if url is None and data_dir is not None and not readable:
         # Whatever answers at the default address would be some other directory's server.
         raise Unavailable(
             f"{folder} holds no ledger that can be read; run `slotwise serve` there, or pass --url"
         )
-    client = Client(url, token=token, data_dir=data_dir)
-    if url is not None or "ledger" not in readable:
-        return client
-    try:
-        if "server.json" in readable:
-            client.transport.request("GET", "/health", timeout_s=HEALTH_TIMEOUT_S)
-            return client
-    except Unavailable:
-        client.close()
+    if url is not None or "ledger" not in readable or is_served(folder):
+        return Client(url, token=token, data_dir=data_dir)
     return Scheduler(folder)
 
 

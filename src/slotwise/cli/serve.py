@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from slotwise.cli.options import config_option
+
 
 def _one_of(*words: str) -> dict[str, Any]:
     """Not a `click.Choice`: the configuration words the refusal, the same for a flag and for the file."""
@@ -16,15 +18,7 @@ def _one_of(*words: str) -> dict[str, Any]:
 
 @click.command()
 @click.argument("models", nargs=-1, metavar="[MODEL]...")
-@click.option(
-    "--config",
-    "file",
-    type=click.Path(path_type=Path),
-    envvar="SLOTWISE_CONFIG",
-    show_envvar=True,
-    metavar="FILE",
-    help="A TOML file. SIGHUP reads it again.",
-)
+@config_option("A TOML file. SIGHUP reads it again.")
 @click.option(
     "--data-dir",
     type=click.Path(readable=False),
@@ -56,7 +50,7 @@ def command(
     context: click.Context,
     /,
     models: tuple[str, ...],
-    file: Path | None,
+    config_file: Path | None,
     from_ollama: str | None,
     **flags: Any,
 ) -> None:
@@ -66,9 +60,9 @@ def command(
     runner and no network.
     """
     from slotwise.cli.server_log import ServerLog
-    from slotwise.config import Sources
+    from slotwise.config.loading import Sources
     from slotwise.server.process import serve
 
     given = {name: value for name, value in flags.items() if value is not None}
-    sources = Sources(file=file, flags=given, models=models, from_ollama=from_ollama)
+    sources = Sources(file=config_file, flags=given, models=models, from_ollama=from_ollama)
     context.exit(serve(sources, ServerLog()))

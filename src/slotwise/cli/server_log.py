@@ -7,8 +7,8 @@ from typing import Any, Final
 
 import click
 
-from slotwise.cli.options import printable
-from slotwise.config import ServerSettings
+from slotwise.config.settings import ServerSettings
+from slotwise.printable import printable
 from slotwise.server.request_ids import current_request_id
 
 _LINE_BREAKS: Final = str.maketrans({"\n": "\n    ", "\u2028": "\\u2028", "\u2029": "\\u2029"})

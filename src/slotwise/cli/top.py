@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Final
 
 import click
 
-from slotwise.cli.options import transport_options
+from slotwise.cli.options import json_option, print_json, transport_options
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -40,7 +40,8 @@ PIPE_COLUMNS: Final = 1_000
     help="The time between updates.",
 )
 @click.option("--once", is_flag=True, help="Print one picture and end, as without a terminal.")
-def command(transport: "Transport", interval_s: float, once: bool) -> None:
+@json_option
+def command(transport: "Transport", interval_s: float, once: bool, as_json: bool) -> None:
     """Watch the slots, queues, runners, jobs and workers. Press q to quit."""
     from rich.console import Console
 
@@ -51,7 +52,9 @@ def command(transport: "Transport", interval_s: float, once: bool) -> None:
     snapshot, console = look(transport), Console()
     if not sys.stdout.isatty():
         console = Console(width=PIPE_COLUMNS)
-    if once or not sys.stdout.isatty() or console.is_dumb_terminal:
+    if as_json:
+        print_json({"status": snapshot.status, **snapshot.lists})
+    elif once or not sys.stdout.isatty() or console.is_dumb_terminal:
         with console.capture() as picture:
             console.print(draw(snapshot))
         click.echo("\n".join(line.rstrip() for line in picture.get().splitlines()))

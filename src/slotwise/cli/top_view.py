@@ -8,8 +8,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from slotwise.cli.options import printable
 from slotwise.cli.status import format_ms
+from slotwise.printable import printable
 from slotwise.units import format_size
 
 Record = dict[str, Any]

@@ -2,19 +2,37 @@
 
 import importlib
 import time
+from collections.abc import Callable
 from typing import Any, Final
 
 import click
 
-from slotwise.cli.options import json_option, print_json, print_table, transport_options
+from slotwise.cli.options import Command, json_option, print_json, print_table, transport_options
 from slotwise.client.mesh import WorkerClient
 from slotwise.client.transport import Transport
 from slotwise.documents import nearest
 from slotwise.errors import InvalidInput, NotFound
+from slotwise.ledger.clock import now_ms
 
 LOOK_EVERY_S: Final = 0.25
 
 application_option = click.option("--application", metavar="ID", help="Only those of this application.")
+
+
+def label_option(summary: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help=summary
+    )
+
+
+def _labels(_context: click.Context, _option: click.Parameter, written: tuple[str, ...]) -> dict[str, str]:
+    labels = {}
+    for label in written:
+        name, equals, value = label.partition("=")
+        if not (name.strip() and equals):
+            raise InvalidInput(f"--label {label!r} is not KEY=VALUE; write it like gpu=a100")
+        labels[name.strip()] = value.strip()
+    return labels
 
 
 class _WithJoin(click.Group):
@@ -97,7 +115,6 @@ def worker_id(id_or_name: str, workers: list[dict[str, Any]]) -> str:
 
 
 def print_workers(workers: list[dict[str, Any]]) -> None:
-    now_ms = time.time() * 1000
     print_table(
         ("WORKER", "NAME", "STATE", "HEALTH", "ACTIVE", "SEEN", "MODELS", "LABELS"),
         (
@@ -107,7 +124,7 @@ def print_workers(workers: list[dict[str, Any]]) -> None:
                 worker["lifecycle"] + (" (drained)" if _stays_out(worker) else ""),
                 worker["health"],
                 "{active}/{concurrency}".format(**worker["capacity"]),
-                f"{max(now_ms - worker['last_seen'], 0) / 1000:.0f}s ago",
+                f"{max(now_ms() - worker['last_seen'], 0) / 1000:.0f}s ago",
                 ",".join(model["name"] for model in worker["models"] or ()) or None,
                 show_labels(worker["labels"]),
             )

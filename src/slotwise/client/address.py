@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import orjson
-
-from slotwise.errors import InvalidInput
-from slotwise.paths import default_data_dir
+from slotwise import limits
+from slotwise.documents import read_text
+from slotwise.errors import InvalidInput, SlotwiseError, Unavailable
+from slotwise.paths import ADMIN_TOKEN_FILE, default_data_dir, recorded_address
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 _PLAIN = re.compile(r"[\w.~:/%\[\]-]+", re.ASCII)
@@ -38,17 +38,25 @@ def locate(url: str | None, token: str | None, data_dir: Folder | None, ca_file:
     """
     named = data_dir is not None or bool(os.environ.get("SLOTWISE_DATA_DIR"))
     folder = default_data_dir() if data_dir is None else Path(data_dir).expanduser()
-    own_url = _recorded_url(folder)
-    url = _checked_url(url or os.environ.get("SLOTWISE_URL") or own_url or DEFAULT_URL)
+    own_url = recorded_address(folder).get("url")
+    url = url or os.environ.get("SLOTWISE_URL") or own_url
     token = (os.environ.get("SLOTWISE_TOKEN") or None) if token is None else token
-    token_file = None
+    if not url and named and token is None:
+        # Whatever answers at the default address would be another directory's server.
+        message = (
+            f"no server is using {folder}. Is `slotwise serve` running? If it is elsewhere, give its url"
+        )
+        raise Unavailable(message, code="unreachable")
+    url, token_file = _checked_url(url or DEFAULT_URL), None
     if token is None and _is_loopback(url) and (named or (own_url and _port(url) == _port(own_url))):
-        token_file = folder / "admin.token"
+        token_file = folder / ADMIN_TOKEN_FILE
         token = _read_token(token_file)
-    if token and not (token.strip().isascii() and token.strip().isprintable()):
+    # `--token "$(cat file)"` brings the file's byte order mark along.
+    token = token and token.lstrip("\ufeff").strip()
+    if token and not (token.isascii() and token.isprintable()):
         raise InvalidInput("the token holds characters that no grant has; copy it again")
     tls = _tls(ca_file or os.environ.get("SLOTWISE_CA_FILE")) if url.startswith("https:") else None
-    return Address(url, token and token.strip(), token_file, tls)
+    return Address(url, token, token_file, tls)
 
 
 def _checked_url(url: str) -> str:
@@ -78,17 +86,10 @@ def _is_loopback(url: str) -> bool:
         return name == "localhost"
 
 
-def _recorded_url(folder: Path) -> str | None:
-    try:
-        return str(orjson.loads((folder / "server.json").read_bytes())["url"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-
-
 def _read_token(path: Path) -> str | None:
     try:
-        return path.read_text().strip() or None
-    except (OSError, ValueError):
+        return read_text(path, limits.SECRET_FILE_BYTES).strip() or None
+    except SlotwiseError:
         return None
 
 

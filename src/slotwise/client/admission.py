@@ -30,9 +30,10 @@ def route_of(op: str, body: Body) -> Route:
                 "GET", f"/v1/admission/requests/{segment(body['inference_request_id'])}", None, query
             )
         case "explain":
-            return Route("GET", f"/v1/admission/requests/{segment(body['inference_request_id'])}/explain")
-        case "status":
-            return Route("GET", "/v1/status", None, body)
+            path = f"/v1/admission/requests/{segment(body['inference_request_id'])}/explain"
+            return Route("GET", path, None, {"tenant_id": body["tenant_id"]})
+        case "status" | "timeline":
+            return Route("GET", f"/v1/{op}", None, body)
         case "list_resources":
             return Route("GET", "/v1/resources")
         case "put_resource":

@@ -44,7 +44,7 @@ def _settle(futures: list[F], outcome: list[Reply] | errors.SlotwiseError) -> No
         if future.done():
             continue
         if isinstance(outcome, errors.SlotwiseError):
-            future.set_exception(type(outcome)(outcome.message, code=outcome.code))
+            future.set_exception(outcome.copy())
         elif "error" in outcome[index]:
             future.set_exception(errors.from_wire(outcome[index]["error"]))
         else:

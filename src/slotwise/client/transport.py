@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import http.client
 import os
 import select
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -83,7 +86,9 @@ class _Endpoint:
             raise errors.Unavailable(f"{self.url} answered {status}, and not as Slotwise does") from None
 
     def _unreachable(self, cause: BaseException) -> errors.Unavailable:
-        reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
+        # asyncio's own wording of a refused connection names only the call that failed.
+        refused = getattr(cause, "errno", None) == errno.ECONNREFUSED and os.strerror(errno.ECONNREFUSED)
+        reason = refused or getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
         message = f"cannot reach the server at {self.url}: {reason}. Is `slotwise serve` running?"
         return errors.Unavailable(message, code="unreachable")
 
@@ -192,27 +197,39 @@ class AsyncTransport(_Endpoint):
     async def request(
         self, method: str, path: str, json: object = None, params: Query = None, headers: Headers = None
     ) -> Any:
-        body, token = None if json is None else encode(json), self.token
-        status, reply = await self._exchange(method, self._target(path, params), body, headers)
-        if self._has_newer_token(status, token):
-            self.session.headers.update(self._headers())
-            status, reply = await self._exchange(method, self._target(path, params), body, headers)
-        return self._parse(status, reply)
+        async with self._send(method, self._target(path, params), json, headers) as reply:
+            return self._parse(reply.status, await reply.read())
 
-    async def _exchange(
-        self, method: str, target: str, body: bytes | None, headers: Headers
-    ) -> tuple[int, bytes]:
+    @asynccontextmanager
+    async def _send(
+        self, method: str, target: str, json: object, headers: Headers
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         import aiohttp
         from yarl import URL
 
-        url = URL(self.url + target, encoded=True)
+        url, token = URL(self.url + target, encoded=True), self.token
+        body = None if json is None else encode(json)
+        send = partial(self.session.request, method, url, data=body, headers=headers, allow_redirects=False)
         try:
-            async with self.session.request(
-                method, url, data=body, headers=headers, allow_redirects=False
-            ) as reply:
-                return reply.status, await reply.read()
-        except (aiohttp.ClientError, OSError) as cause:
+            reply = await send()
+            if self._has_newer_token(reply.status, token):
+                reply.close()
+                self.session.headers.update(self._headers())
+                reply = await send()
+            async with reply:
+                yield reply
+        except (aiohttp.ClientError, ConnectionResetError, TimeoutError) as cause:
             raise self._unreachable(cause) from cause
+
+    @asynccontextmanager
+    async def stream(
+        self, method: str, path: str, json: object = None, params: Query = None, headers: Headers = None
+    ) -> AsyncIterator[aiohttp.StreamReader]:
+        """The body of a reply, to read as it comes."""
+        async with self._send(method, self._target(path, params), json, headers) as reply:
+            if reply.status >= 300:
+                self._parse(reply.status, await reply.read())
+            yield reply.content
 
     async def websocket(self, path: str, params: Query = None) -> aiohttp.ClientWebSocketResponse[bool]:
         import aiohttp

@@ -1,36 +1,24 @@
 """Turns the values that people write into settings structs, guided by the structs' own types."""
 
-import math
 import os
 import re
 import unicodedata
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import date, time
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from slotwise.config.toml_file import KeyPath
+from slotwise.config.toml_file import Float, KeyPath
 from slotwise.documents import nearest
-from slotwise.errors import InvalidInput
-from slotwise.units import Bytes, Seconds, parse_duration, parse_size
+from slotwise.errors import InvalidInput, TooLarge
+from slotwise.structs import in_words
+from slotwise.units import Bytes, Seconds, as_boolean, as_number, parse_duration, parse_size
 
 S = TypeVar("S", bound=msgspec.Struct)
-
-_BOOLEANS: Final = {
-    **dict.fromkeys(("true", "yes", "on", "1"), True),
-    **dict.fromkeys(("false", "no", "off", "0"), False),
-}
-_IN_WORDS: Final = {
-    "int": "a whole number",
-    "float": "a number",
-    "str": "text",
-    "bool": "true or false",
-    "array": "a list, in [brackets]",
-    "object": "a table",
-}
 
 
 class BadSetting(Exception):
@@ -42,6 +30,14 @@ class UnknownKey(BadSetting):
     pass
 
 
+@contextmanager
+def blaming(key: KeyPath) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidInput, TooLarge) as error:
+        raise BadSetting(key, error.message) from None
+
+
 def to_struct(values: dict[str, Any], kind: type[S], folder: Path, key: KeyPath = ()) -> S:
     """Relative paths start at `folder`. `key` is where `values` are in the whole configuration."""
     fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
@@ -51,9 +47,9 @@ def to_struct(values: dict[str, Any], kind: type[S], folder: Path, key: KeyPath 
             raise UnknownKey((*key, name), _suggestion(key, name, value, list(fields)))
         try:
             tidy = _tidy(value, inspect.type_info(field.type), folder, (*key, name))
-            converted[field.name] = msgspec.convert(tidy, field.type)
         except ValueError as error:
-            raise BadSetting((*key, name), _reworded(error, value)) from None
+            raise BadSetting((*key, name), str(error)) from None
+        converted[field.name] = _convert(tidy, field.type, (*key, name))
     if missing := [name for name, field in fields.items() if field.required and name not in values]:
         raise BadSetting(key, f"{missing[0]} is missing")
     try:
@@ -64,8 +60,10 @@ def to_struct(values: dict[str, Any], kind: type[S], folder: Path, key: KeyPath 
 
 
 def to_path(value: object, folder: Path) -> Path:
-    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+    if not isinstance(value, str | Path) or not str(value).strip():
         raise InvalidInput(f"expected a path, not {value!r}")
+    if re.search("[\0-\x1f]", str(value)):
+        raise InvalidInput(f"{str(value)!r} has a control character; in double quotes, a backslash makes one")
     try:
         os.fsencode(value)
         return folder / Path(value).expanduser()
@@ -73,6 +71,24 @@ def to_path(value: object, folder: Path) -> Path:
         raise InvalidInput(f"this locale cannot name the file {str(value)!r}; set LANG=C.UTF-8") from None
     except RuntimeError:
         raise InvalidInput(f"{str(value)!r} starts with the home of an unknown user") from None
+
+
+def _convert(value: Any, kind: Any, key: KeyPath) -> Any:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        problem = in_words(error).replace("an object", "a table").replace("a list", "a list, in [brackets]")
+        is_within = " - at " in str(error)
+    # msgspec does not say which entry it refused, and each has a line of its own.
+    if is_within and isinstance(value, dict):
+        for name, item in value.items():
+            if len(value) > 1:
+                _convert({name: item}, kind, key)
+        ((name, value),) = value.items()
+        key = (*key, name)
+    elif is_within:
+        problem += " for each item"
+    raise BadSetting(key, problem if isinstance(value, list | dict) else f"{problem}, not {value!r:.80}")
 
 
 def _tidy(value: Any, kind: inspect.Type, folder: Path, key: KeyPath) -> Any:
@@ -100,11 +116,15 @@ def _tidy(value: Any, kind: inspect.Type, folder: Path, key: KeyPath) -> Any:
         case inspect.EnumType():
             return _choice(value, tuple(member.value for member in kind.cls))
         case inspect.BoolType():
-            return _BOOLEANS.get(str(value).strip().lower(), value)
+            return value if (boolean := as_boolean(value)) is None else boolean
         case inspect.IntType() | inspect.FloatType():
-            return _number(value)
-        case inspect.StrType() if type(value) is int:
-            return str(value)
+            return value if (number := as_number(value)) is None else number
+        case inspect.StrType() if isinstance(value, Float):
+            return value.spelling
+        case inspect.StrType() if type(value) in (int, bool, date, time):
+            return str(value).lower()
+        case inspect.AnyType():
+            return msgspec.to_builtins(value, enc_hook=float)
     return value
 
 
@@ -142,38 +162,9 @@ def _choice(value: object, choices: tuple[Any, ...]) -> Any:
     raise ValueError(f"{value!r} is not one of {', '.join(map(str, choices))}{hint}")
 
 
-def _number(value: Any) -> Any:
-    """Leaves "1,000" alone, since it is a thousand in one country and one in the next."""
-    number = value
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return int(value)
-        with suppress(ValueError):
-            number = float(value)
-        if re.fullmatch(r"\s*-?[1-9]\d{0,2}\.000\s*", value):
-            return value
-    if not isinstance(number, float):
-        return value
-    if not math.isfinite(number):
-        raise ValueError(f"expected a finite number, not {value!r}")
-    return int(number) if number.is_integer() else number
-
-
 def _suggestion(table: KeyPath, name: str, value: object, known: list[str]) -> str:
     if len(table) == 2 and isinstance(value, dict) and nearest(name, known) is None:
         return f'if the dot is part of the name, write [{table[0]}."{table[1]}.{name}"]'
     if close := nearest(name, known):
         return f"did you mean {close!r}?"
     return f"the keys here are {', '.join(known)}"
-
-
-def _reworded(error: ValueError, value: object) -> str:
-    if not isinstance(error, msgspec.ValidationError):
-        return str(error)
-    problem = re.sub(r", got `\w+`| - at `.*`| \| null", "", str(error)).replace("Expected", "expected")
-    problem = re.sub(
-        "`([^`]*)`", lambda kinds: " or ".join(_IN_WORDS.get(k, k) for k in kinds[1].split(" | ")), problem
-    )
-    if isinstance(value, list | dict):
-        return f"{problem} for each item" if " - at " in str(error) else problem
-    return f"{problem}, not {repr(value)[:80]}"

@@ -9,12 +9,13 @@ from typing import Any, Final
 import msgspec
 
 from slotwise import limits
-from slotwise.config.conversion import BadSetting, UnknownKey, to_path, to_struct
+from slotwise.admission.bodies import resource_body
+from slotwise.config.conversion import BadSetting, UnknownKey, blaming, to_path, to_struct
 from slotwise.config.models import with_arguments, with_checked_models
 from slotwise.config.settings import Config, ServerSettings
 from slotwise.config.toml_file import KeyPath, TomlFile
 from slotwise.documents import read_text
-from slotwise.errors import InvalidInput, TooLarge
+from slotwise.errors import InvalidInput
 from slotwise.mesh.settings import JOIN_SECRET_VARIABLE
 
 _LISTS: Final = ("cors_origins", "allowed_hosts")
@@ -75,10 +76,8 @@ def _with_join_secret(config: Config, environ: Mapping[str, str]) -> Config:
         raise BadSetting(key, "join_secret is set too; keep one of them")
     secret = environ.get(JOIN_SECRET_VARIABLE, "").strip() or (mesh.join_secret or "").strip()
     if not secret and mesh.join_secret_file is not None:
-        try:
+        with blaming(key):
             secret = read_text(mesh.join_secret_file, limits.SECRET_FILE_BYTES).strip()
-        except (InvalidInput, TooLarge) as error:
-            raise BadSetting(key, error.message) from None
         if not secret:
             raise BadSetting(key, f"{mesh.join_secret_file} is empty")
     return msgspec.structs.replace(config, mesh=msgspec.structs.replace(mesh, join_secret=secret or None))
@@ -91,6 +90,9 @@ def _check_resources(config: Config) -> None:
                 raise BadSetting(
                     (table, name), f"a name must be 1 to {limits.ID_BYTES} bytes of printable text"
                 )
+    for name, settings in config.resources.items():
+        with blaming(("resources", name)):
+            resource_body(name, msgspec.to_builtins(settings))
     for name in config.resources.keys() & config.models.keys():
         raise BadSetting(("resources", name), "a model is already a resource, and one has this name")
     if len(config.resources) + len(config.models) > limits.RESOURCES:

@@ -1,30 +1,29 @@
 """Finds what the configuration and `serve`'s arguments say about models, before anything is started."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from slotwise.config.conversion import BadSetting, to_path
+from slotwise.config.conversion import BadSetting, blaming, to_path
 from slotwise.config.settings import Config
-from slotwise.config.toml_file import KeyPath
 from slotwise.documents import nearest
 from slotwise.errors import InvalidInput
-from slotwise.runners.models.weights import open_weights
+from slotwise.runners.models.weights import open_weights, scan_folder
 from slotwise.runners.names import default_ollama_store, locate, model_name, parse_repository
 from slotwise.runners.settings import ModelSettings
 
 
 def with_checked_models(config: Config, folder: Path) -> Config:
     """Makes paths absolute, and checks that the files are there."""
-    with _blaming(("runners", "executable")):
+    with blaming(("runners", "executable")):
         runners = replace(config.runners, executable=_program(config.runners.executable, folder))
     if runners.ollama_store is not None:
-        with _blaming(("runners", "ollama_store")):
+        with blaming(("runners", "ollama_store")):
             _require_store(runners.ollama_store)
     models = {name: _checked(name, settings, folder) for name, settings in config.models.items()}
+    _owners(models)
     return replace(config, runners=runners, models=models)
 
 
@@ -36,7 +35,7 @@ def with_arguments(config: Config, arguments: Sequence[str], from_ollama: str | 
         if any(settings.source == source for settings in models.values()):
             continue
         name = model_name(source)
-        if name in models or name in config.resources:
+        if name in _owners(models) or name in config.resources:
             raise InvalidInput(
                 f"{argument} would be named {name!r}, which is taken; give it a [models.NAME] table"
             )
@@ -53,11 +52,21 @@ def with_arguments(config: Config, arguments: Sequence[str], from_ollama: str | 
     return replace(config, runners=runners, models=models)
 
 
+def _owners(models: dict[str, ModelSettings]) -> dict[str, str]:
+    """The one model that each name and alias stands for."""
+    owners = {name: name for name in models}
+    for name, settings in models.items():
+        for alias in settings.alias_priorities():
+            if owners.setdefault(alias, name) != name:
+                raise BadSetting(("models", name, "aliases"), f"{alias!r} already names {owners[alias]}")
+    return owners
+
+
 def _checked(name: str, settings: ModelSettings, folder: Path) -> ModelSettings:
     key = ("models", name)
-    with _blaming((*key, "source")):
+    with blaming((*key, "source")):
         source = settings.source and _locate(settings.source, folder)
-    with _blaming((*key, "executable")):
+    with blaming((*key, "executable")):
         executable = _program(settings.executable, folder)
     if settings.mmproj is not None and not os.access(settings.mmproj, os.R_OK):
         raise BadSetting((*key, "mmproj"), _missing(settings.mmproj))
@@ -74,7 +83,9 @@ def _locate(source: str, folder: Path) -> str:
             f"{_missing(path)}; a model is a GGUF file, a folder of them, or a repository (OWNER/NAME)",
             code="bad_model",
         )
-    if not path.is_dir():
+    if path.is_dir():
+        scan_folder(path)
+    else:
         open_weights(path)
     return locate(source, folder)
 
@@ -95,11 +106,3 @@ def _missing(path: Path) -> str:
     except OSError:
         close = None
     return f"there is no file {path}" + (f" (did you mean {close}?)" if close else "")
-
-
-@contextmanager
-def _blaming(key: KeyPath) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        raise BadSetting(key, error.message) from None

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Self
 
 from slotwise import limits
 from slotwise.documents import read_text
@@ -22,7 +22,13 @@ _HINTS: Final = (
     ("[\u2018\u2019\u201c\u201d\u201e]", "replace the curly quotes with straight ones"),
     ("[\u00a0\u2000-\u200d\u202f\u3000\ufeff]", "retype the line: it has a no-break or invisible space"),
     (r'=\s*"[^"]*\\', "a backslash starts an escape in double quotes, so use single quotes"),
-    (r"=\s*(?:True|False|TRUE|FALSE)\b", "write true and false in lower case"),
+    (
+        r"(?i)=\s*(?!(?-i:true|false))(?:true|false|yes|no|on|off)\s*(?:#|$)",
+        "write true or false, in lower case",
+    ),
+    (r'^[^"]*(?:"[^"]*"[^"]*)*"[^"]*$', "a quote is not closed"),
+    (r"=\s*[{][^}]*$", "a table in {braces} must fit on one line"),
+    (r",\s*[}]|=[^\[{]*,\s*$", "remove the last comma"),
     ("^```", "remove the ``` lines that came with the example"),
     (r"^\s*(?://|;)", "start a comment with #"),
     (r"^\s*(?:[{]|[\w-]+\s*:)", "this is a TOML file, so write `key = value` under a `[table]`"),
@@ -31,7 +37,19 @@ _HINTS: Final = (
         'put such a name in quotes, like [models."org/name:tag"]',
     ),
     (r"=\s*(?!true\b|false\b)[^\s\"'\[{#]*[A-Za-z/~]", 'put text in quotes, like "5m"'),
+    (r"=\s*(?:0\d|\d+\.\d+\.)", 'put text in quotes, like "007" or "127.0.0.1"'),
 )
+
+
+class Float(float):
+    """Where text is expected, `1.10` stays as it was written."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
 
 
 class TomlFile:
@@ -39,7 +57,7 @@ class TomlFile:
         self.path = path
         self._text = read_text(path, limits.CONFIG_FILE_BYTES)
         try:
-            self.values: dict[str, Any] = tomllib.loads(self._text)
+            self.values: dict[str, Any] = tomllib.loads(self._text, parse_float=Float)
         except tomllib.TOMLDecodeError as error:
             raise self._syntax_error(str(error)) from None
         except (RecursionError, ValueError):
@@ -76,6 +94,8 @@ class TomlFile:
         cause = position[1] if position else message
         if cause.startswith(("Cannot overwrite", "Cannot declare")):
             cause = "this is already set further up; keep one of the two"
+        elif cause == "Unclosed array":
+            cause = "a comma or a ] is missing here or on the line above"
         elif hint := next((hint for slip, hint in _HINTS if re.search(slip, lines[number - 1][:500])), None):
             cause += f"; {hint}"
         return InvalidInput(f"{self.path}, line {number}: not valid TOML: {cause}", code="bad_config")

@@ -38,6 +38,12 @@ cdef inline Reader reading(const unsigned char* data, Py_ssize_t size) noexcept:
     return Reader(data, data + size, 0, 0, data, 0)
 
 
+cdef inline int64_t at_most(int64_t number, int64_t most) except -1:
+    if number > most:
+        raise ValueError(f"the number {number} is too large for its field")
+    return number
+
+
 cdef inline str field_text(Reader* reader):
     return (<const char*>reader.data)[:reader.size].decode()
 

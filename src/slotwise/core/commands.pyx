@@ -26,7 +26,7 @@ cdef enum:
 cdef Request visible_request(State state, Fields fields):
     """The request that the command names, or None if there is none that the caller may know of."""
     fields.owner()  # Checked now, since a parked call must not fail later, in another's commit.
-    return state.find_for(fields.caller, fields.required_name(Field.REQUEST_ID))
+    return state.find_for(fields.caller, fields.tenant(), fields.required_name(Field.REQUEST_ID))
 
 
 cdef bint owns(Fields fields, Request request) except -1:

@@ -33,6 +33,7 @@ cdef enum Field:
     NOW_MS
     WAIT_MS
     IGNORE_YIELD
+    TENANT_ID
     LIMIT
     SINCE_MS
     COMMANDS
@@ -59,6 +60,7 @@ cdef class Fields:
     cdef bint flag(self, Field field) except -1
     cdef dict members(self, Field field, frozenset known)
     cdef str owner(self)
+    cdef str tenant(self)
 
     cdef inline bint has(self, Field field) noexcept:
         return self.given >> <int>field & 1

@@ -22,7 +22,7 @@ cdef tuple NAMES = tuple(
     op inference_request_id owner_id logical_agent_id resource_id model priority dependency holder mission_id
     assignment_id execution_id estimated_input_tokens max_output_tokens lease_duration_ms
     queue_wait_timeout_ms slots preemptible lease_id state usage error_message fencing_token preempt_cost
-    now_ms wait_ms ignore_yield limit since_ms commands settings policy replace
+    now_ms wait_ms ignore_yield tenant_id limit since_ms commands settings policy replace
     """.split()
 )
 assert len(NAMES) == FIELD_COUNT
@@ -154,3 +154,9 @@ cdef class Fields:
 
     cdef str owner(self):
         return self.caller.owner_id or self.name(OWNER_ID) or self.default_owner
+
+    cdef str tenant(self):
+        """None if it is absent. Callers without a grant are the tenant with the empty id."""
+        if not self.has(TENANT_ID):
+            return None
+        return "" if self.value(TENANT_ID) == "" else self.name(TENANT_ID)

@@ -93,13 +93,12 @@ cdef class Machine:
         """The entry to append at the `position` read before this call, or None if nothing changed."""
         cdef State state = self.state
         state.now_ms, state.skew_ms = max(state.now_ms, now_ms), skew_ms
+        cdef int64_t alarm_ms = state.alarm_ms
         if self.reloaded:
             self.reloaded = False
             self.waiters.relink(state, self.answered)
-        if dead_peers:
-            state.reconciled += rules.bury(state, dead_peers)
-        if state.alarm_ms <= state.now_ms:
-            state.reconciled += rules.expire(state)
+        if state.reconciled or dead_peers or state.alarm_ms <= state.now_ms:
+            rules.reconcile(state, dead_peers)
         for call in calls:
             # Waiters hear of their lease before any later call can see it unclaimed.
             if state.stirred:
@@ -107,7 +106,22 @@ cdef class Machine:
             self.run(<Call?>call)
         self.waiters.resume(state, self.answered)
         state.reconciled.clear()
-        return write_entry(state, self.out, self.slack_bytes) if state.log.is_dirty() else None
+        # Others wake this scheduler only for a deadline before the alarm that they know of.
+        if state.log.is_dirty() or state.alarm_ms > alarm_ms:
+            return write_entry(state, self.out, self.slack_bytes)
+        return None
+
+    def start_over(self, Machine replaced):
+        """The entry that ends a restored log. It hands no slot on, since no scheduler is there to claim one.
+
+        Tokens and ids go on from those of the ledger that this one replaces, if that is given.
+        """
+        cdef State state = self.state
+        if replaced is not None:
+            state.last_token = max(state.last_token, replaced.state.last_token)
+            state.last_serial = max(state.last_serial, replaced.state.last_serial)
+        rules.disown(state)
+        return write_entry(state, self.out, self.slack_bytes)
 
     cdef int run(self, Call call) except -1:
         try:
@@ -156,8 +170,9 @@ cdef class Machine:
                 failed[call.target] = None
         for call in failed:
             self.waiters.parked.pop(call, None)
+            call.claimed_token = None
         for call in self.waiters.parked:
-            call.result = call.request.calls = None
+            call.result = call.claimed_token = call.request.calls = None
         cdef State state = State(self.state.host, self.state.new_lease_id)
         state.now_ms = self.state.now_ms
         self.state, self.out, self.answered = state, Writer(), []

@@ -23,7 +23,7 @@ cdef dict status(State state, Fields fields):
 
 cdef dict explain(State state, Fields fields):
     cdef str id = fields.required_name(Field.REQUEST_ID)
-    cdef Request request = state.find_for(fields.caller, id)
+    cdef Request request = state.find_for(fields.caller, fields.tenant(), id)
     if request is None:
         raise NotFound(f"no request {id!r} is queued, running or in the history", code="unknown_request")
     return views.explanation(state, fields.caller, request)

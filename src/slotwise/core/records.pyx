@@ -1,20 +1,21 @@
 """Format 1 of the ledger's entries: a header, then the new state of each thing that changed.
 
 Entries hold effects and never commands, so any later version replays them to the same state. The tags below
-are stored: they are never reassigned, and a reader skips those that it does not know.
+are stored: they are never reassigned, and a reader skips those that it does not know. What it does know it
+checks, since the indexes hold bare pointers and the rules count in 64 bits. A bad entry is a ValueError.
 """
 
 from cpython.ref cimport PyObject
 from libc.stdint cimport INT64_MAX
 
-from slotwise.core.codec cimport Reader, field_bytes, next_field, reading
+from slotwise.core.codec cimport Reader, at_most, field_bytes, next_field, reading
 from slotwise.core.log cimport Logged
 from slotwise.core.request cimport COMPLETED, Origin, Request
-from slotwise.core.request_record cimport read_request, write_request
-from slotwise.core.resource cimport COUNTERS, Resource, Tally
+from slotwise.core.request_record cimport check_token_is_free, read_request, write_request
+from slotwise.core.resource cimport COUNTERS, IDLE_SINCE_MS, TYPICAL_RUN_MS, Resource, Tally
 from slotwise.core.state cimport Defaults, Peer
 
-import orjson
+from slotwise.core.json_records import DefaultsRecord, PeerRecord, ResourceRecord, SharesRecord, load
 
 cdef enum:
     HEADER = 1
@@ -38,10 +39,15 @@ cdef enum:
     TALLY_RESOURCE = 0
     TALLY_SHARES = 1
 
+# Far past any real time or count, and leaving room to add to them.
+cdef int64_t max_time_ms = 1LL << 44, max_counted = 1LL << 60
+
 
 cdef int write_tally(Writer out, Tally tally) except -1:
     out.number(TALLY_RESOURCE, tally.key)
     for tag in range(COMPLETED, COUNTERS):
+        # Callers report their own token counts, and must not be able to make the record unreadable.
+        tally.counts[tag] = min(tally.counts[tag], max_counted)
         out.number(tag, tally.counts[tag])
     if (shares := tally.shares.stored()) is not None:
         out.json(TALLY_SHARES, shares)
@@ -49,7 +55,7 @@ cdef int write_tally(Writer out, Tally tally) except -1:
 
 
 cdef Tally read_tally(State state, Reader field):
-    if not (next_field(&field) and field.tag == TALLY_RESOURCE):
+    if not (next_field(&field) and field.tag == TALLY_RESOURCE and field.number):
         raise ValueError("a tally names no resource")
     cdef Resource resource = state.resource_at(field.number)
     cdef list shares = None
@@ -57,9 +63,11 @@ cdef Tally read_tally(State state, Reader field):
         resource.tally.counts[tag] = 0
     while next_field(&field):
         if field.tag == TALLY_SHARES:
-            shares = orjson.loads(field_bytes(&field))
+            shares = load(field_bytes(&field), SharesRecord)
         elif field.tag < COUNTERS:
-            resource.tally.counts[field.tag] = field.number
+            resource.tally.counts[field.tag] = at_most(field.number, max_counted)
+    at_most(resource.tally.counts[IDLE_SINCE_MS], state.now_ms)
+    at_most(resource.tally.counts[TYPICAL_RUN_MS], state.now_ms)
     if shares or resource.tally.shares.served:
         resource.tally.shares.restore(shares)
     state.log.touch(resource.tally)
@@ -78,11 +86,17 @@ cdef dict describe_resource(Resource resource):
 
 
 cdef Resource read_resource(State state, dict record):
-    cdef Resource resource = state.resource_at(record["key"])
+    cdef Resource resource = state.resource_at(at_most(record["key"], state.last_resource_key))
+    if resource.id not in (None, record["id"]):
+        raise ValueError(f"the resource {resource.id!r} changes its id")
     resource.id = record["id"]
     if record["deleted"]:
+        if resource.running or resource.queue.depth:
+            raise ValueError(f"the resource {resource.id!r} is deleted while in use")
         state.drop_resource(resource)
         return None
+    if state.resources.get(resource.id, resource) is not resource:
+        raise ValueError(f"two resources have the id {resource.id!r}")
     state.configure(resource, record["settings"])
     state.resources[resource.id] = resource
     state.log.touch(resource)
@@ -173,20 +187,26 @@ cdef int64_t read_header(State state, Reader field) except -1:
     state.skew_ms, state.alarm_ms = 0, INT64_MAX
     while next_field(&field):
         if field.tag == HEADER_TIME:
-            state.now_ms = max(state.now_ms, field.number)
+            state.now_ms = max(state.now_ms, at_most(field.number, max_time_ms))
         elif field.tag == HEADER_SKEW:
-            state.skew_ms = field.number
+            state.skew_ms = at_most(field.number, max_time_ms)
         elif field.tag == HEADER_ALARM:
             state.alarm_ms = field.number
         elif field.tag == HEADER_LAST_TOKEN:
-            state.last_token = field.number
+            state.last_token = max(state.last_token, at_most(field.number, max_counted))
         elif field.tag == HEADER_LAST_SERIAL:
-            state.last_serial = field.number
+            state.last_serial = at_most(field.number, max_counted)
         elif field.tag == HEADER_LAST_RESOURCE:
-            state.last_resource_key = field.number
+            state.last_resource_key = max(state.last_resource_key, at_most(field.number, max_counted))
         elif field.tag == HEADER_NEEDED_FROM:
             needed_from = field.number
     return needed_from
+
+
+cdef int check_resource_is_known(Request request) except -1:
+    if (<Resource>request.resource).id is None:
+        raise ValueError(f"the resource of request {request.id!r} is missing")
+    return 0
 
 
 cdef int64_t replay_entry(State state, const unsigned char* data, Py_ssize_t size) except -1:
@@ -195,25 +215,29 @@ cdef int64_t replay_entry(State state, const unsigned char* data, Py_ssize_t siz
     cdef int64_t needed_from = 0
     cdef Logged thing
     cdef Origin origin = None
-    cdef list tallied = []
+    cdef list tallied = [], early = []
     while next_field(&field):
         record, thing = reading(field.data, field.size), None
         if field.tag == REQUEST:
             thing = read_request(state, record, origin)
             origin = (<Request>thing).origin
+            if not state.loading and (<Resource>(<Request>thing).resource).id is None:
+                early.append(thing)
         elif field.tag == HEADER:
             needed_from = read_header(state, record)
         elif field.tag == TALLY:
             thing = read_tally(state, record)
             tallied.append(state.resource_at((<Tally>thing).key))
         elif field.tag == RESOURCE:
-            thing = read_resource(state, orjson.loads(field_bytes(&field)))
+            thing = read_resource(state, load(field_bytes(&field), ResourceRecord))
         elif field.tag == PEER:
-            thing = read_peer(state, orjson.loads(field_bytes(&field)))
+            thing = read_peer(state, load(field_bytes(&field), PeerRecord))
         elif field.tag == DEFAULTS:
-            thing = read_defaults(state, orjson.loads(field_bytes(&field)))
+            thing = read_defaults(state, load(field_bytes(&field), DefaultsRecord))
         if thing is not None:
             state.log.resize(thing, field.size)
+    for request in early:
+        check_resource_is_known(request)
     for resource in tallied:
         state.trim_history(resource)
     # Whoever wrote the entry has seen to these.
@@ -229,15 +253,14 @@ cdef int finish_loading(State state) except -1:
     cdef Resource resource
     cdef list kept = []
     for request in state.all_requests():
-        resource = <Resource>request.resource
-        if resource.deleted:
+        check_resource_is_known(request)
+        if (<Resource>request.resource).deleted:
             state.forget(request)
-        elif resource.id is None:
-            raise ValueError(f"the resource of request {request.id!r} is missing")
         else:
             kept.append(request)
     state.loading = False
     for request in kept:
+        check_token_is_free(request)
         state.index(request)
     for resource in state.resources.values():
         state.trim_history(resource)

@@ -1,15 +1,14 @@
 """The record of a request, in format 1. Its tags are never reassigned, and a reader skips unknown ones."""
 
 from libc.stdint cimport int64_t
-from libc.string cimport memset
+from libc.string cimport memchr, memset
 
-from slotwise.core.codec cimport field_bytes, field_text, next_field, reading, unzigzag, zigzag
+from slotwise.core.codec cimport at_most, field_bytes, field_text, next_field, reading, unzigzag, zigzag
 from slotwise.core.request cimport COMPLETED, INTERRUPTED, RUNNING, Ending, Lease, Span, origin_of
 from slotwise.core.resource cimport Resource
 
-import orjson
-
 from slotwise import limits
+from slotwise.core.json_records import CeilingRecord, load
 
 cdef enum:
     # These two come first, since together they name the request. An empty origin is that of the request
@@ -68,8 +67,16 @@ cdef enum:
 cdef enum:
     CACHED_ORIGINS = 4096
 
-cdef int64_t max_capacity = limits.CAPACITY
+cdef int64_t max_capacity = limits.CAPACITY, max_slots = limits.REQUEST_SLOTS, max_count = limits.COUNT
+cdef int64_t max_priority = limits.PRIORITY, max_duration_ms = limits.DURATION_MS
 cdef dict decoded_origins = {}
+
+
+cdef str field_name(Reader* field):
+    """The indexes compare names as C strings."""
+    if memchr(field.data, 0, field.size):
+        raise ValueError("a name has a NUL in it")
+    return field_text(field)
 
 
 cdef bytes encode_origin(Origin origin):
@@ -90,9 +97,11 @@ cdef Origin read_origin(bytes encoded):
     cdef Reader field = reading(encoded, len(encoded))
     while next_field(&field):
         if field.tag == ORIGIN_CEILING:
-            names[-1] = orjson.loads(field_bytes(&field))
+            names[-1] = load(field_bytes(&field), CeilingRecord)
         elif 1 <= field.tag < ORIGIN_CEILING:
-            names[field.tag - 1] = field_text(&field)
+            names[field.tag - 1] = field_name(&field)
+    if not any(names):
+        raise ValueError("an origin names nobody")
     if len(decoded_origins) >= CACHED_ORIGINS:
         decoded_origins.clear()
     origin = decoded_origins[encoded] = origin_of(tuple(names))
@@ -115,18 +124,16 @@ cdef int write_lease(Writer out, Lease lease) except -1:
     return 0
 
 
-cdef Lease read_lease(Reader field):
+cdef Lease read_lease(State state, Reader field):
     cdef Lease lease = Lease.__new__(Lease)
     lease.slots = ()
     while next_field(&field):
         if field.tag == LEASE_ID:
             lease.id = field_text(&field)
         elif field.tag == LEASE_TOKEN:
-            lease.token = field.number
+            lease.token = at_most(field.number, state.last_token)
         elif field.tag == LEASE_SLOT:
-            if field.number >= max_capacity:
-                raise ValueError("a slot is out of range")
-            lease.slots += (field.number,)
+            lease.slots += (at_most(field.number, max_capacity - 1),)
         elif field.tag == LEASE_ACQUIRED:
             lease.acquired_ms = field.number
         elif field.tag == LEASE_EXPIRES:
@@ -141,6 +148,7 @@ cdef Lease read_lease(Reader field):
             lease.protected = field.number != 0
     if not (lease.id and lease.token and lease.slots):
         raise ValueError("a lease is incomplete")
+    at_most(lease.acquired_ms, min(state.now_ms, lease.expires_ms))
     return lease
 
 
@@ -156,7 +164,7 @@ cdef int write_span(Writer out, Span span) except -1:
     return 0
 
 
-cdef Span read_span(Reader field):
+cdef Span read_span(State state, Reader field):
     cdef Span span = Span.__new__(Span)
     span.slots = ()
     while next_field(&field):
@@ -170,7 +178,7 @@ cdef Span read_span(Reader field):
             span.next_state = min(field.number, INTERRUPTED)
         elif field.tag == SPAN_YIELDED:
             span.yielded = field.number != 0
-    span.ended_ms += span.started_ms
+    span.ended_ms = span.started_ms + at_most(span.ended_ms, state.now_ms - span.started_ms)
     return span
 
 
@@ -237,11 +245,17 @@ cdef int write_request(Writer out, Request request, Origin previous) except -1:
     return 0
 
 
+cdef int check_token_is_free(Request request) except -1:
+    if request.lease is not None and request.lease.token in (<Resource>request.resource).running:
+        raise ValueError(f"two leases have the token {request.lease.token}")
+    return 0
+
+
 cdef Request read_request(State state, Reader field, Origin previous):
     """A known request is changed in place, since parked calls refer to it."""
-    if not (next_field(&field) and field.tag == REQUEST_ID):
+    if not (next_field(&field) and field.tag == REQUEST_ID and field.size):
         raise ValueError("a request has no id")
-    cdef str id = field_text(&field)
+    cdef str id = field_name(&field)
     if not (next_field(&field) and field.tag == REQUEST_ORIGIN and (field.size or previous is not None)):
         raise ValueError("a request has no origin")
     cdef Origin origin = read_origin(field_bytes(&field)) if field.size else previous
@@ -261,11 +275,11 @@ cdef Request read_request(State state, Reader field, Origin previous):
         if field.tag == REQUEST_WATCHER:
             request.watchers += (field.number,)
         elif field.tag == REQUEST_SPAN:
-            request.spans += (read_span(reading(field.data, field.size)),)
+            request.spans += (read_span(state, reading(field.data, field.size)),)
         elif field.tag == REQUEST_WANTED_LEASE_ID:
             request.wanted_lease_id = field_text(&field)
         elif field.tag == REQUEST_LEASE:
-            request.lease = read_lease(reading(field.data, field.size))
+            request.lease = read_lease(state, reading(field.data, field.size))
         elif field.tag == REQUEST_ENDING:
             request.ending = read_ending(reading(field.data, field.size))
         elif field.tag < REQUEST_ENDING:
@@ -278,12 +292,15 @@ cdef Request read_request(State state, Reader field, Origin previous):
         raise ValueError("a request's state does not match its fields")
     request.resource = state.resource_at(numbers[REQUEST_RESOURCE])
     request.state, request.flags = numbers[REQUEST_STATE], numbers[REQUEST_FLAGS]
-    request.enqueued_ms = numbers[REQUEST_ENQUEUED]
-    request.base, request.unblocks = unzigzag(numbers[REQUEST_BASE]), numbers[REQUEST_UNBLOCKS]
-    request.input_tokens = numbers[REQUEST_INPUT_TOKENS]
-    request.output_tokens = numbers[REQUEST_OUTPUT_TOKENS]
-    request.duration_ms, request.deadline_ms = numbers[REQUEST_DURATION], numbers[REQUEST_DEADLINE]
-    request.slots, request.preemptions = numbers[REQUEST_EXTRA_SLOTS] + 1, numbers[REQUEST_PREEMPTIONS]
-    request.holder = numbers[REQUEST_HOLDER]
+    request.enqueued_ms = at_most(numbers[REQUEST_ENQUEUED], state.now_ms)
+    request.base = unzigzag(at_most(numbers[REQUEST_BASE], zigzag(max_priority)))
+    request.unblocks = at_most(numbers[REQUEST_UNBLOCKS], max_count)
+    request.input_tokens = at_most(numbers[REQUEST_INPUT_TOKENS], max_count)
+    request.output_tokens = at_most(numbers[REQUEST_OUTPUT_TOKENS], max_count)
+    request.duration_ms = at_most(numbers[REQUEST_DURATION], max_duration_ms)
+    request.slots = at_most(numbers[REQUEST_EXTRA_SLOTS], max_slots - 1) + 1
+    request.preemptions = at_most(numbers[REQUEST_PREEMPTIONS], max_count - 1)
+    request.deadline_ms, request.holder = numbers[REQUEST_DEADLINE], numbers[REQUEST_HOLDER]
+    check_token_is_free(request)
     state.save(request)
     return request

@@ -6,7 +6,7 @@ whether the change was decided here or is replayed from the ledger.
 
 cimport cython
 from cpython.bytearray cimport PyByteArray_AS_STRING
-from libc.stdint cimport uint64_t
+from libc.stdint cimport INT64_MAX, uint64_t
 from libc.string cimport memchr
 
 from slotwise.core.native cimport sw_table_add, sw_table_find, sw_table_free, sw_table_remove
@@ -22,6 +22,14 @@ cdef tuple agent_key(Request request):
 cdef inline uint64_t scattered(int64_t ordinal) noexcept:
     """An odd multiplier gives every ordinal a hash of its own, and keeps neighbours apart."""
     return <uint64_t>ordinal * 0x9E3779B97F4A7C15ULL
+
+
+cdef int64_t lowest_ordinal(sw_table* history) noexcept:
+    cdef int64_t lowest = INT64_MAX
+    for at in range(history.width):
+        if history.cells[at].value:
+            lowest = min(lowest, (<Request>history.cells[at].value).ending.ordinal)
+    return lowest
 
 
 cdef tuple FIRST_SLOTS = tuple([(slot,) for slot in range(256)])
@@ -153,10 +161,13 @@ cdef class Resource(Logged):
 
     cdef Request oldest_ended(self, int64_t before):
         """The oldest of the history, if its ordinal is below `before`."""
+        cdef size_t misses = 0
         while self.history.count and self.history_start < before:
             if (oldest := self.ended_as(self.history_start)) is not None:
                 return oldest
-            self.history_start += 1
+            self.history_start, misses = self.history_start + 1, misses + 1
+            if misses > self.history.width:  # Looking at the whole table is now the shorter way over the gap.
+                self.history_start = lowest_ordinal(&self.history)
         return None
 
     cdef bint serves(self, Caller caller) except -1:

@@ -19,8 +19,10 @@ cdef int ask_to_yield(State state, Request request) except -1
 cdef int dispatch(State state, Resource resource) except -1
 cdef int watch(State state, Request request, object peer_key) except -1
 cdef int unwatch(State state, Request request, object peer_key) except -1
-cdef list expire(State state)
+cdef bint leave(State state, Request request, object peer_key) except -1
 cdef int introduce(State state, Peer peer) except -1
-cdef list bury(State state, list peer_keys)
+cdef list attached_to(State state, object peer_key)
+cdef int reconcile(State state, list dead_peers) except -1
+cdef int disown(State state) except -1
 cdef int put_resource(State state, Resource resource, dict settings) except -1
 cdef int set_default_policy(State state, dict policy) except -1

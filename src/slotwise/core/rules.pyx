@@ -301,9 +301,7 @@ cdef int pass_on(State state, list ended, list yielded) except -1:
     return 0
 
 
-cdef list expire(State state):
-    """Ends everything that is due, and only then admits: a slot must not go to a waiter that is overdue."""
-    cdef list ended = [], yielded = []
+cdef int expire(State state, list ended, list yielded) except -1:
     cdef Request request
     cdef Resource resource
     cdef int64_t* counts
@@ -322,9 +320,7 @@ cdef list expire(State state):
             if resource.available and resource.queue.depth and not counts[IDLE_SINCE_MS]:
                 counts[IDLE_SINCE_MS] = request.lease.expires_ms
             end(state, request, INTERRUPTED, because("unclaimed" if request.lease.unclaimed else "expired"))
-    pass_on(state, ended, yielded)
-    state.alarm_ms = state.next_deadline_ms()
-    return ended
+    return 0
 
 
 cdef int introduce(State state, Peer peer) except -1:
@@ -339,15 +335,19 @@ def _arrival(Request request):
     return request.enqueued_ms, request.id, request.origin.tenant
 
 
-cdef list bury(State state, list peer_keys):
-    """Ends what the dead held and waited for, and only then admits, so that no slot goes to one of them."""
-    cdef list ended = [], yielded = []
+cdef list attached_to(State state, object peer_key):
+    """In the order of their arrival, which is the same in every process."""
+    return sorted(state.attached.get(peer_key, ()), key=_arrival)
+
+
+cdef int bury(State state, list peer_keys, list ended, list yielded) except -1:
+    """Ends what the dead held and waited for."""
     cdef Request request
     cdef Peer peer
     for key in sorted(peer_keys):
         if (peer := state.peers.pop(key, None)) is None:
             continue
-        for request in sorted(state.attached.get(key, ()), key=_arrival):
+        for request in attached_to(state, key):
             if request.holder == key:
                 if is_yielding(request):
                     yielded.append(request)
@@ -359,8 +359,39 @@ cdef list bury(State state, list peer_keys):
         peer.gone = state.peers_changed = True
         state.log.touch(peer)
         state.log.drop(peer)
-    pass_on(state, ended, yielded)
-    return ended
+    return 0
+
+
+cdef int reconcile(State state, list dead_peers) except -1:
+    """Adds to `state.reconciled` all that has to end, and only then admits.
+
+    A slot must not go to a waiter that is dead or overdue.
+    """
+    cdef list yielded = []
+    cdef bint due = state.alarm_ms <= state.now_ms
+    bury(state, dead_peers, state.reconciled, yielded)
+    if due:
+        expire(state, state.reconciled, yielded)
+    pass_on(state, state.reconciled, yielded)
+    if due:
+        state.alarm_ms = state.next_deadline_ms()
+    return 0
+
+
+cdef int disown(State state) except -1:
+    """Makes every lease due, and every peer one of no living host. The next round ends what they hold."""
+    cdef Resource resource
+    cdef Request request
+    cdef Peer peer
+    for resource in state.resources.values():
+        for request in list(resource.running.values()):
+            state.unindex(request)
+            request.lease.expires_ms = min(request.lease.expires_ms, state.now_ms)
+            state.save(request)
+    for peer in state.peers.values():
+        peer.host = ""
+        state.log.touch(peer)
+    return 0
 
 
 cdef int put_resource(State state, Resource resource, dict settings) except -1:

@@ -1,7 +1,7 @@
 """One op's newest samples, bounded in bytes, packed so that numpy can look at them without a copy."""
 
 from libc.math cimport NAN
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 cdef enum:
     MEASURES = 8
@@ -45,13 +45,15 @@ cdef class StatRing:
         return bytes(samples)
 
 
-def thin(const int64_t[:] timestamps_ms not None, int64_t interval_ms):
+def thin(const int64_t[:] timestamps_ms not None, uint64_t interval_ms):
     """The positions of the first time, and then of each at least `interval_ms` after the last one kept."""
     cdef list kept = []
-    cdef int64_t last_ms = 0
+    cdef int64_t last_ms = 0, time_ms
     cdef Py_ssize_t index
     for index in range(timestamps_ms.shape[0]):
-        if index == 0 or timestamps_ms[index] - last_ms >= interval_ms:
+        time_ms = timestamps_ms[index]
+        # Unsigned, since two times may be further apart than a signed number can say.
+        if index == 0 or (time_ms >= last_ms and <uint64_t>time_ms - <uint64_t>last_ms >= interval_ms):
             kept.append(index)
-            last_ms = timestamps_ms[index]
+            last_ms = time_ms
     return kept

@@ -38,7 +38,7 @@ cdef class State:
     cdef object new_lease_id
 
     cdef Request find(self, str tenant, str id)
-    cdef Request find_for(self, Caller caller, str id)
+    cdef Request find_for(self, Caller caller, str tenant, str id)
     cdef bint can_read(self, Caller caller, Request request) except -1
     cdef list resources_of(self, Caller caller)
     cdef list all_requests(self)

@@ -56,6 +56,8 @@ cdef class State:
     def __dealloc__(self):
         for at in range(self.requests.width):
             if self.requests.cells[at].value:
+                # A holder and its resource refer to each other, and the cycle collector cannot see requests.
+                (<Request>self.requests.cells[at].value).resource = None
                 Py_DECREF(<object>self.requests.cells[at].value)
         sw_table_free(&self.requests)
 
@@ -67,14 +69,16 @@ cdef class State:
                 return <Request>found
         return None
 
-    cdef Request find_for(self, Caller caller, str id):
-        """None if the caller may not know of it. An operator falls back on the first tenant with the id."""
+    cdef Request find_for(self, Caller caller, str tenant, str id):
+        """None if the caller may not know of it. With no `tenant`, its own comes first, then the others."""
         cdef size_t step = 0
         cdef void* found
         cdef Request best = None, request
         while found := sw_table_find(&self.requests, hash(id), &step):
             request = <Request>found
-            if request.id == id and self.can_read(caller, request):
+            if request.id != id or (tenant is not None and tenant != request.origin.tenant):
+                continue
+            if self.can_read(caller, request):
                 if request.origin.tenant == caller.tenant_id:
                     return request
                 if best is None or request.origin.tenant < best.origin.tenant:

@@ -39,8 +39,9 @@ cdef list views_of(Request request, tuple slots, started_ms, ended_ms, str outco
             "resource_id": (<Resource>request.resource).id,
             "slot": slot,
             "inference_request_id": request.id,
+            "tenant_id": request.origin.tenant,
             "logical_agent_id": request.origin.agent,
-            "priority_class": RANK_NAMES[request.rank],
+            "priority_class": RANK_NAMES[(<Resource>request.resource).policy.rank(request)],
             "started_at_ms": started_ms,
             "ended_at_ms": ended_ms,
             "outcome": outcome,
@@ -76,4 +77,5 @@ cdef dict timeline(State state, Fields fields):
                 break
             if state.can_read(caller, request):
                 spans += spans_of(request, since_ms)
+        del spans[min(enough, limits.TIMELINE_SPANS):]
     return {"observed_at_ms": state.now_ms, "spans": spans}

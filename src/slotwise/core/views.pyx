@@ -94,7 +94,7 @@ cdef dict request_status(State state, Request request, object place):
         "owner_id": request.origin.owner,
         "tenant_id": request.origin.tenant,
         "state": STATE_NAMES[request.state],
-        "priority_class": RANK_NAMES[request.rank],
+        "priority_class": RANK_NAMES[resource.policy.rank(request)],
         "position": place,
         "effective_priority": sum(parts.values()),
         "priority_parts": parts,

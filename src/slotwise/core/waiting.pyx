@@ -19,7 +19,7 @@ cdef dict handed(State state, Call call):
     """Notes a lease that this answer is the first word of, in case nobody hears it."""
     cdef Request request = call.request
     if request.state == RUNNING and (call.created or request.lease.unclaimed) and owns(call.fields, request):
-        call.claimed_token = request.lease.token
+        call.claimed_token = None if state.read_only else request.lease.token
     return tell(state, call.fields, request)
 
 
@@ -146,7 +146,8 @@ cdef class Waiters:
         cdef Request request
         for call in list(self.parked):
             request = state.find(call.request.origin.tenant, call.request.id)
-            if request is None:
+            # Its request may have left the history meanwhile, and another have taken the id.
+            if request is None or request.enqueued_ms != call.request.enqueued_ms:
                 status = {"acquire": "cancelled", "get": "unknown", "watch": "stale"}[call.op]
                 reason = "unknown_request"
                 call.result = {"status": status, "inference_request_id": call.request.id, "reason": reason}
@@ -158,7 +159,7 @@ cdef class Waiters:
             else:
                 request.calls = (request.calls or []) + [call]
             state.stirred.append(request)
-        for request in list(state.attached.get(self.peer.key, ())):
-            if not request.calls:
-                rules.unwatch(state, request, self.peer.key)
+        for request in rules.attached_to(state, self.peer.key):
+            if not request.calls and rules.leave(state, request, self.peer.key):
+                state.reconciled.append(request)
         return 0

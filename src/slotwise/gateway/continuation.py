@@ -3,11 +3,11 @@
 from typing import Final
 
 from slotwise.gateway.events import Json
-from slotwise.gateway.relay import TOKEN_LIMITS
 from slotwise.runners.catalogue import Model
+from slotwise.runners.client import TOKEN_LIMITS
 
 # With one of these, the runner has state that the text alone does not restore.
-_STATEFUL: Final = ("tools", "functions", "grammar", "json_schema", "echo", "suffix", "best_of", "mirostat")
+_STATEFUL: Final = ("tools", "functions", "grammar", "json_schema", "best_of", "mirostat")
 _THINKING_MARKS: Final = ("enable_thinking", "<think>", "reasoning_effort", "[THINK]")
 
 

@@ -10,6 +10,7 @@ from slotwise.gateway.channel import Channel
 from slotwise.gateway.dialects.exchange import Exchange, StreamingExchange
 from slotwise.gateway.service import Gateway
 from slotwise.gateway.ticket import Ticket
+from slotwise.gateway.waiting import WaitingCall
 
 
 class Delivery:
@@ -18,7 +19,7 @@ class Delivery:
     def __init__(self, gateway: Gateway, request: web.Request, ticket: Ticket) -> None:
         self.headers = {"X-Slotwise-Request-Id": ticket.request_id}
         self._gateway, self._request, self._ticket = gateway, request, ticket
-        self._seat = gateway.lobby.seat()
+        self._waiting = WaitingCall(gateway.waiting)
 
     def deliver(self, exchange: Exchange) -> Awaitable[web.StreamResponse]:
         if exchange.stream and isinstance(exchange, StreamingExchange):
@@ -29,7 +30,7 @@ class Delivery:
         settings = self._gateway.settings
         with self._channel(exchange.content_type, exchange.ping, settings.stream_grace) as channel:
             try:
-                with self._seat:
+                with self._waiting:
                     outlet = _Translator(exchange, channel)
                     await self._gateway.stream(self._ticket, exchange, outlet, self._admitted)
             except SlotwiseError as error:
@@ -41,7 +42,7 @@ class Delivery:
     async def _whole(self, exchange: Exchange) -> web.StreamResponse:
         with self._channel("application/json", b" ", self._gateway.settings.reply_grace) as channel:
             try:
-                with self._seat:
+                with self._waiting:
                     body = orjson.dumps(await self._gateway.answer(self._ticket, exchange, self._admitted))
             except SlotwiseError:
                 if channel.response is None:
@@ -57,7 +58,7 @@ class Delivery:
         return Channel(self._request, self.headers, content_type, ping, grace_s, self._gateway.settings)
 
     def _admitted(self, request_id: str, queue_ms: int) -> None:
-        self._seat.leave()
+        self._waiting.stop_waiting()
         self.headers["X-Slotwise-Queue-Ms"] = str(queue_ms)
         if request_id.isascii() and request_id.isprintable():  # The holder of a lease chose its id.
             self.headers["X-Slotwise-Request-Id"] = request_id

@@ -80,9 +80,12 @@ def chunks(events: bytes) -> Iterator[Json]:
 
 
 def encode(chunk: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(chunk)
+    try:
+        return b"data: %b\n\n" % orjson.dumps(chunk)
+    except orjson.JSONEncodeError as error:  # orjson reads deeper than it writes.
+        raise RunnerError(f"the runner's reply cannot be passed on: {error}", code="runner_garbled") from None
 
 
 def encode_named(event: Json) -> bytes:
     """For the dialects that repeat an event's `type` as its name."""
-    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), orjson.dumps(event))
+    return b"event: %b\n%b" % (event["type"].encode(), encode(event))

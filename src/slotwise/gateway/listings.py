@@ -32,17 +32,14 @@ def model_card(name: str, model: Model) -> Json:
         "display_name": name,
         "created_at": timestamp(model.modified_at_ms // 1000),
         "context_length": model.num_ctx,
+        "max_input_tokens": model.num_ctx,
     }
 
 
 def model_list(catalogue: Catalogue, caller: Caller) -> Json:
     cards = [model_card(name, model) for name, model in offered(catalogue, caller)]
-    ends = (
-        {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
-        if cards
-        else {"first_id": None, "last_id": None}
-    )
-    return {"object": "list", "data": cards, "has_more": False, **ends}
+    first_id, last_id = (cards[0]["id"], cards[-1]["id"]) if cards else (None, None)
+    return {"object": "list", "data": cards, "has_more": False, "first_id": first_id, "last_id": last_id}
 
 
 def ollama_tag(name: str, model: Model) -> Json:

@@ -18,13 +18,12 @@ from slotwise.gateway.assembly import Assembler, as_chunk
 from slotwise.gateway.dialects.exchange import Exchange
 from slotwise.gateway.events import END, Framer, Json
 from slotwise.gateway.work import Holder, Work, as_count, estimate_tokens, failure, refusal, serialise
-from slotwise.runners.client import RunnerClient
+from slotwise.runners.client import TOKEN_LIMITS, RunnerClient
 
 Write = Callable[[bytes], Awaitable[None]]
 
 LINGER_S: Final = 1.0
 """How long the end of the body may lag behind `[DONE]`. A connection read to its end can be reused."""
-TOKEN_LIMITS: Final = ("max_completion_tokens", "max_tokens", "n_predict")
 
 # Only an event with one of these in it is parsed. Text that imitates one costs a parse and nothing else.
 _NOTABLE: Final = (b'"prompt_tokens"', b"[DONE]", b"error")

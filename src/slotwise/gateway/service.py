@@ -3,28 +3,33 @@
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
-from typing import Protocol
+from typing import Final, Protocol
 
+from slotwise.admission.priorities import priority_of
 from slotwise.admission.scheduler import AsyncScheduler
-from slotwise.core.caller import EMBEDDED, Caller
 from slotwise.errors import Conflict, InvalidInput, LeaseLost, NotAdmitted, Unavailable
 from slotwise.gateway import events
-from slotwise.gateway.dialects import openai
 from slotwise.gateway.dialects.exchange import EMBEDDINGS, RERANK, Exchange
 from slotwise.gateway.events import Json
-from slotwise.gateway.lobby import Lobby
+from slotwise.gateway.holder import BorrowedLeaseHolder, OwnLeaseHolder, stale_lease
 from slotwise.gateway.relay import Relay
 from slotwise.gateway.settings import GatewaySettings
-from slotwise.gateway.shift import BorrowedShift, LeasedShift, stale_lease
 from slotwise.gateway.stitching import generation
-from slotwise.gateway.ticket import Priority, Ticket, write_ticket
+from slotwise.gateway.ticket import Ticket
 from slotwise.gateway.vectors import Vectors
+from slotwise.gateway.waiting import WaitingCall
 from slotwise.gateway.work import Work, estimate_tokens, refusal, serialise
 from slotwise.runners.catalogue import Model
-from slotwise.runners.supply import Supply
+from slotwise.runners.supply import ModelSupply
 
 OnAdmitted = Callable[[str, int], None]
 """Hears the request's id, and how many milliseconds it spent in the queue."""
+
+# A runner would answer as if these were not there, and so with a wrong reply.
+_IGNORED_BY_RUNNERS: Final = {
+    "suffix": "write its fill-in-the-middle tokens into a raw prompt",
+    "echo": "put the prompt before the reply yourself; its tokens have no logprobs",
+}
 
 
 class Outlet(Protocol):
@@ -39,34 +44,15 @@ class Gateway:
     """Runs inference calls through admission. It needs no server, and holds nothing that must be closed."""
 
     def __init__(
-        self, scheduler: AsyncScheduler, pool: Supply, settings: GatewaySettings | None = None
+        self, scheduler: AsyncScheduler, models: ModelSupply, settings: GatewaySettings | None = None
     ) -> None:
-        self.pool = pool
+        self.models = models
         self.settings = settings or GatewaySettings()
-        self.lobby = Lobby()
+        self.waiting: set[WaitingCall] = set()
         self.on_first_token: Callable[[str, int, float], None] | None = None
         """Hears, once for each generation, its model, its rank and the seconds since it arrived."""
         self._scheduler = scheduler
         self._borrowed: set[str] = set()
-
-    async def chat(
-        self,
-        body: Json,
-        caller: Caller = EMBEDDED,
-        *,
-        priority: Priority | None = None,
-        agent: str | None = None,
-        unblocks: int = 0,
-        mission_id: str | None = None,
-        execution_id: str | None = None,
-    ) -> Json:
-        """The whole reply to an OpenAI chat request. Cancelling the call stops the generation."""
-        exchange = openai.Chat(body)
-        ticket = write_ticket(
-            self.pool.catalogue_for(None), exchange.body, caller, priority=priority, agent=agent
-        )
-        ticket.unblocks, ticket.mission_id, ticket.execution_id = unblocks, mission_id, execution_id
-        return await self.answer(ticket, exchange)
 
     async def answer(self, ticket: Ticket, exchange: Exchange, on_admitted: OnAdmitted | None = None) -> Json:
         work = await self._run(ticket, exchange, None, on_admitted)
@@ -80,7 +66,7 @@ class Gateway:
     async def count_tokens(self, ticket: Ticket, body: Json) -> int:
         """The length of a chat request's prompt. It takes no slot. Only llama-server's count is exact."""
         if ticket.model.backend == "llama-server":
-            with self.pool.demand(ticket.model, ticket.rank) as demand:
+            with self.models.demand(ticket.model, ticket.rank) as demand:
                 async with demand.runner() as client:
 
                     async def ask(path: str, question: Json) -> Json:
@@ -115,15 +101,15 @@ class Gateway:
             estimated_input_tokens=work.estimated_input_tokens,
             max_output_tokens=work.max_output_tokens,
             queue_wait_timeout_ms=None if timeout_s is None else max(int(timeout_s * 1000), 1),
-            priority=ticket.standing,
+            priority=priority_of(ticket.priority),
             preemptible=ticket.preemptible,
         )
         try:
-            with self.pool.demand(ticket.model, ticket.rank, exchange.keep_alive_s) as demand:
+            with self.models.demand(ticket.model, ticket.rank, exchange.keep_alive_s) as demand:
                 async with lease:
                     if on_admitted is not None:
                         on_admitted(ticket.request_id, int((time.monotonic() - began_s) * 1000))
-                    await LeasedShift(work, demand, lease, ticket.preemptible).run()
+                    await OwnLeaseHolder(work, demand, lease, ticket.preemptible).run()
                     # A stream ends before its release is committed, so that it never waits for the ledger.
                     await _end(work, outlet)
                     done = True
@@ -156,8 +142,8 @@ class Gateway:
         with contextlib.ExitStack() as stack:
             self._borrowed.add(lease_id)
             stack.callback(self._borrowed.discard, lease_id)
-            demand = stack.enter_context(self.pool.demand(ticket.model, ticket.rank, exchange.keep_alive_s))
-            await BorrowedShift(work, demand, view, admitted, lease_id).run()
+            demand = stack.enter_context(self.models.demand(ticket.model, ticket.rank, exchange.keep_alive_s))
+            await BorrowedLeaseHolder(work, demand, view, admitted, lease_id).run()
         await _end(work, outlet)
         return work
 
@@ -165,12 +151,8 @@ class Gateway:
         if exchange.path in (EMBEDDINGS, RERANK):
             _require(ticket.model, "reranking" if exchange.path == RERANK else "embeddings")
             return Vectors(exchange, width)
-        if exchange.body.get("suffix") and ticket.model.backend != "openai":  # The runner would ignore it.
-            raise InvalidInput(
-                f"model {ticket.model.name!r} does not support suffix: "
-                "write its fill-in-the-middle tokens into a raw prompt",
-                code="unsupported",
-            )
+        if not exchange.body.keys().isdisjoint(_IGNORED_BY_RUNNERS):
+            _refuse_what_is_ignored(ticket.model, exchange.body)
         work = generation(ticket, exchange, outlet.write if outlet else None, width)
         if report := self.on_first_token:
             arrived_s = time.monotonic()
@@ -178,8 +160,14 @@ class Gateway:
         return work
 
 
+def _refuse_what_is_ignored(model: Model, body: Json) -> None:
+    for field, remedy in _IGNORED_BY_RUNNERS.items():
+        if body.get(field) and model.backend != "openai":
+            raise InvalidInput(f"model {model.name!r} does not support {field}: {remedy}", code="unsupported")
+
+
 def _require(model: Model, setting: str) -> None:
-    if model.backend != "openai" and not (model.settings.reranking or getattr(model.settings, setting)):
+    if model.backend != "openai" and not getattr(model.settings, setting):
         raise InvalidInput(
             f"model {model.name!r} is not set up for {setting}: set {setting} = true in its configuration",
             code="unsupported",

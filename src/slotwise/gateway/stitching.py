@@ -68,9 +68,8 @@ class Stitched(Relay):
                 f"model {ticket.model.name!r}: ask for fewer, or raise the model's parallel"
             )
         self._prompts = _prompts(exchange)
-        per_round = (
-            1 if ticket.model.backend == "ollama" else width // self._n
-        )  # It takes no list of prompts.
+        # Ollama's runner takes no list of prompts.
+        per_round = 1 if ticket.model.backend == "ollama" else width // self._n
         self._prompts_per_round = min(per_round, len(self._prompts))
         self._prompts_done = 0
         self.slots = self._prompts_per_round * self._n

@@ -1,42 +1,33 @@
 """Who wants which model, and how urgently: all that admission needs to know about a call."""
 
+import contextlib
 import hashlib
-import re
 from dataclasses import dataclass, field
 from typing import Final
 
 from slotwise import limits
 from slotwise.admission.bodies import new_request_id
-from slotwise.admission.types import Priority as Standing
+from slotwise.admission.priorities import NamedPriority, parse_priority
 from slotwise.core.caller import BATCH_BASE, Caller
+from slotwise.core.policy import DEFAULTS
 from slotwise.errors import Forbidden, InvalidInput
 from slotwise.gateway.events import Json
 from slotwise.runners.catalogue import INTERACTIVE_BOOST, Catalogue, Model
 from slotwise.runners.plan import BATCH, INTERACTIVE, PLAIN, VERIFICATION
 
-Priority = str | int
-"""A class by its name, or a base score."""
-
-_CLASSES: Final[dict[Priority, Standing]] = {
-    "interactive": {"interactive": True},
-    "verification": {"verification": True},
-    "batch": {"base": BATCH_BASE},
-}
-_RANKS: Final[dict[Priority, int]] = {
+_RANKS: Final[dict[NamedPriority, int]] = {
     "interactive": INTERACTIVE,
     "verification": VERIFICATION,
     "batch": BATCH,
 }
 _SERVICE_TIERS: Final = {"priority": "interactive", "flex": "batch"}
-_INTEGER: Final = re.compile(r"[-+]?[0-9]{1,18}")
-_VERIFICATION_BOOST: Final = 200
 
 
 @dataclass(slots=True, kw_only=True)
 class Ticket:
     model: Model
     caller: Caller
-    priority: Priority
+    priority: NamedPriority
     agent: str
     unblocks: int = 0
     mission_id: str | None = None
@@ -54,9 +45,9 @@ class Ticket:
         if (named := self.caller.max_priority) is None:
             return asked
         policy = self.model.settings.policy
-        scores: dict[Priority, int] = {
+        scores: dict[str | int, int] = {
             "interactive": policy.interactive_boost or INTERACTIVE_BOOST,
-            "verification": policy.verification_boost or _VERIFICATION_BOOST,
+            "verification": policy.verification_boost or DEFAULTS["verification_boost"],
             "batch": BATCH_BASE,
         }
         ceiling = named if isinstance(named, int) else scores[named]
@@ -74,17 +65,13 @@ class Ticket:
     def preemptible(self) -> bool:
         return self.priority == "batch"
 
-    @property
-    def standing(self) -> Standing:
-        return _CLASSES.get(self.priority) or {"base": int(self.priority)}
-
 
 def write_ticket(
     catalogue: Catalogue,
     body: Json,
     caller: Caller,
     *,
-    priority: Priority | None = None,
+    priority: str | None = None,
     agent: str | None = None,
 ) -> Ticket:
     """Takes out of `body` what is meant for Slotwise, and leaves it naming the model as the runner knows it.
@@ -94,18 +81,16 @@ def write_ticket(
     name = body.get("model")
     if not isinstance(name, str) or not name:
         raise InvalidInput("model is required, and must be a string; GET /v1/models lists the models")
-    model, suffix, of_alias = _resolve(catalogue, name)
-    if not caller.covers(model.resource_id):
-        raise Forbidden(f"the grant does not cover the model {model.resource_id!r}")
+    model, suffix, of_alias = _resolve(catalogue, name, caller)
     body["model"] = model.name
     body.pop("id_slot", None)  # It would wait for that very slot, whichever one admission has freed.
     tier = body.get("service_tier")
     of_tier = _SERVICE_TIERS[body.pop("service_tier")] if tier in ("priority", "flex") else None
 
-    chosen: Priority = 0
+    chosen: NamedPriority = 0
     for named in (priority, suffix, of_tier, of_alias, caller.default_priority):
         if named is not None:
-            chosen = parse_priority(named)
+            chosen = parse_priority(str(named))
             break
     if caller.max_priority == "batch" and not (isinstance(chosen, int) and chosen < BATCH_BASE):
         chosen = "batch"  # Or a grant held to that class could still keep its slot from a person.
@@ -113,29 +98,21 @@ def write_ticket(
     return Ticket(model=model, caller=caller, priority=chosen, agent=agent)
 
 
-def find_model(catalogue: Catalogue, name: str) -> Model:
-    return _resolve(catalogue, name)[0]
+def find_model(catalogue: Catalogue, name: str, caller: Caller) -> Model:
+    return _resolve(catalogue, name, caller)[0]
 
 
-def parse_priority(value: Priority) -> Priority:
-    priority = _as_priority(value)
-    if priority is None:
-        raise InvalidInput(
-            f"the priority {str(value)[:40]!r} is not interactive, verification, batch or an integer",
-            code="invalid_priority",
-        )
-    return priority
-
-
-def _as_priority(value: Priority) -> Priority | None:
-    text = str(value).strip().lower()
-    return text if text in _CLASSES else int(text) if _INTEGER.fullmatch(text) else None
-
-
-def _resolve(catalogue: Catalogue, name: str) -> tuple[Model, Priority | None, Priority | None]:
+def _resolve(
+    catalogue: Catalogue, name: str, caller: Caller
+) -> tuple[Model, NamedPriority | None, str | None]:
     stem, _, ending = name.rpartition("@")
-    suffix = _as_priority(ending) if stem else None
-    model, of_alias = catalogue.resolve(name if suffix is None else stem)
+    suffix = None
+    if stem:
+        with contextlib.suppress(InvalidInput):  # Then the `@` is part of the name.
+            suffix, name = parse_priority(ending), stem
+    model, of_alias = catalogue.resolve(name)
+    if not caller.covers(model.resource_id):
+        raise Forbidden(f"the grant does not cover the model {model.resource_id!r}")
     return model, suffix, of_alias
 
 

@@ -112,15 +112,20 @@ def failure(detail: Any, status: int | None = None) -> SlotwiseError:
     message = str(members.get("message") or members.get("detail") or "no reason given")[
         : limits.ERROR_MESSAGE_CHARS
     ]
-    if members.get("type") == "exceed_context_size_error":
+    if members.get("type") == "exceed_context_size_error" or "exceeds the context length" in message:
         return InvalidInput(
             # Anthropic's clients look for the words "prompt is too long", and then compact.
             f"the prompt is too long, and does not fit the model's context: {message}. Shorten it, or raise "
             "num_ctx in the model's configuration",
             code="context_length_exceeded",
         )
-    if "input is not supported" in message:  # llama-server's 500 for an image, where the model takes none
+    # llama-server gives the next three the status 500, at which SDKs try again.
+    if "input is not supported" in message:  # An image, where the model takes none.
         return InvalidInput(message, code="unsupported")
+    if "logits computation" in message:
+        return InvalidInput("this model only embeds or reranks, and writes no text", code="unsupported")
+    if message.startswith(("Failed to parse tools", "Failed to parse messages")):
+        return InvalidInput(message)
     if kind := _BY_STATUS.get(status):
         return kind(message, code=code if isinstance(code, str) else None)
     return RunnerError(f"the runner failed with status {status}: {message}", code=REFUSED)

@@ -1,10 +1,9 @@
 """Who may submit, see and control a job."""
 
-from slotwise.auth import Grant
-from slotwise.auth.grant import HOST_PROCESSES
+from slotwise.auth.grant import HOST_PROCESSES, Grant
 from slotwise.errors import Forbidden
-from slotwise.jobs.plan import Plan
-from slotwise.jobs.problems import show
+from slotwise.jobs.format.plan import Plan
+from slotwise.jobs.format.problems import show
 from slotwise.jobs.store import JobRecord
 
 _NEEDED_BY_TYPE = {"process/run": HOST_PROCESSES, "inference/chat": "inference"}

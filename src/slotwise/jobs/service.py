@@ -4,34 +4,39 @@ import asyncio
 import hashlib
 import logging
 import shutil
-import time
+from contextlib import suppress
 from typing import Any, Final
 
 import msgspec
 
 from slotwise import limits
-from slotwise.auth import Grant
+from slotwise.auth.grant import Grant
 from slotwise.errors import Conflict, NotFound, QueueFull, SlotwiseError, Unavailable
-from slotwise.jobs.driver import Driver
-from slotwise.jobs.facilities import Facilities
+from slotwise.ids import sortable_id
+from slotwise.jobs.format.plan import Plan
+from slotwise.jobs.format.problems import show
 from slotwise.jobs.permissions import check_may_run, may_see
-from slotwise.jobs.plan import Plan
-from slotwise.jobs.problems import show
-from slotwise.jobs.store import JobRecord, new_job_id
+from slotwise.jobs.running.driver import Driver
+from slotwise.jobs.running.runtime import Runtime
+from slotwise.jobs.store import LAYOUT, JobRecord
+from slotwise.ledger.clock import now_ms
+from slotwise.ledger.writers import to_writer
 
 SWEEP_INTERVAL_S: Final = 60.0
 VIEWED_JOBS: Final = 8
 VIEWED_S: Final = 10.0
-"""Bounds how late the one change that has no event shows: another program's `set_result` on an ended job."""
+"""So many ended jobs stay in memory for so long after they were rebuilt."""
 
 logger = logging.getLogger(__name__)
 
 
 class JobService:
-    def __init__(self, facilities: Facilities) -> None:
-        self.facilities = facilities
-        self._store = facilities.store
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._store = runtime.store
         self._drivers: dict[str, Driver] = {}
+        self._admitting = 0
+        """Jobs that are being stored, and have no driver yet."""
         self._viewed: dict[str, Driver] = {}
         """Ended jobs that were rebuilt lately, oldest first. They are never controlled."""
         self._deleting: dict[str, asyncio.Task[None]] = {}
@@ -39,7 +44,7 @@ class JobService:
         self._suspending: asyncio.Future[Any] | None = None
 
     async def open(self) -> None:
-        resume = self.facilities.settings.resume
+        resume = self.runtime.settings.resume
         unfinished = await asyncio.to_thread(self._store.records, lambda job: resume and not job.state.ended)
         for record in reversed(unfinished):
             try:
@@ -60,7 +65,7 @@ class JobService:
             await asyncio.wait([self._sweeper])
         await self.suspend()
         await asyncio.gather(*self._deleting.values(), return_exceptions=True)
-        await self.facilities.providers.close()
+        await self.runtime.providers.close()
         await self._store.close()
 
     async def submit(
@@ -68,19 +73,15 @@ class JobService:
     ) -> tuple[Driver, bool]:
         """The job, and whether it is new. It is stored before it starts."""
         check_may_run(grant, plan)
-        if len(self._drivers) >= limits.RUNNING_JOBS:
-            raise QueueFull(
-                f"{limits.RUNNING_JOBS} jobs are running, which is the limit; try again", code="too_many_jobs"
-            )
         definition = msgspec.json.encode(plan.definition)
         record = JobRecord(
-            job_id=new_job_id(),
-            created_at_ms=time.time_ns() // 1_000_000,
+            job_id=sortable_id("job-"),
+            created_at_ms=now_ms(),
             project=grant.application_id,
             op_count=len(plan.ops),
             owner=grant,
             base_dir=base_dir,
-            retention_s=float(self.facilities.settings.retention),
+            retention_s=float(self.runtime.settings.retention),
         )
         if idempotency_key is not None:
             record.idempotency_key = _digest([grant.tenant_id, str(grant.subject), ascii(idempotency_key)])
@@ -152,12 +153,22 @@ class JobService:
         if not (stored := self._store.load(job_id)):
             raise _unknown(job_id)
         record, definition, ops = stored
-        return Driver(self.facilities, record, Plan(definition), ops)
+        return Driver(self.runtime, record, Plan(definition), ops)
 
     async def _admit(self, record: JobRecord, plan: Plan, definition: bytes) -> Driver:
-        stored = await asyncio.to_thread(self._store.create, record, definition)
+        if record.idempotency_key and (earlier := self._store.record_with_key(record.idempotency_key)):
+            return self.find(earlier.job_id)
+        if len(self._drivers) + self._admitting >= limits.RUNNING_JOBS:
+            raise QueueFull(
+                f"{limits.RUNNING_JOBS} jobs are running, which is the limit; try again", code="too_many_jobs"
+            )
+        self._admitting += 1
+        try:
+            stored = await to_writer(LAYOUT, self._store.create, record, definition)
+        finally:
+            self._admitting -= 1
         if stored is record and self._suspending is None and record.job_id not in self._drivers:
-            self._adopt(Driver(self.facilities, record, plan, {}))
+            self._adopt(Driver(self.runtime, record, plan, {}))
         return self.find(stored.job_id)
 
     def _adopt(self, driver: Driver) -> None:
@@ -173,36 +184,38 @@ class JobService:
 
     async def _erase(self, record: JobRecord) -> None:
         # The record goes last, so that what a crash interrupts is found and removed again.
-        self.facilities.telemetry.delete(record.job_id)
-        await self.facilities.telemetry.flush()
-        await asyncio.to_thread(shutil.rmtree, self.facilities.scratch_dir(record.job_id), ignore_errors=True)
-        await asyncio.to_thread(self._store.delete, record)
+        job_id = record.job_id
+        with self._store.claim(job_id):  # A program that has it open would store parts of it again.
+            self.runtime.telemetry.delete(job_id)
+            await self.runtime.telemetry.flush()
+            await asyncio.to_thread(shutil.rmtree, self.runtime.scratch_dir(job_id), ignore_errors=True)
+            await to_writer(LAYOUT, self._store.delete, record)
 
     async def _sweep(self) -> None:
         while True:
             try:
                 for found in await asyncio.to_thread(self._store.records, self._is_old):
-                    record = self._store.record(found.job_id)  # It may have been restarted since.
-                    if (
-                        record
-                        and self._is_old(record)
-                        and record.job_id not in (*self._drivers, *self._deleting)
-                    ):
-                        await self._remove(record)
+                    await self._remove_if_old(found.job_id)
             except SlotwiseError as error:
                 logger.warning("Cannot remove old jobs: %s", error)
-            await asyncio.sleep(min(SWEEP_INTERVAL_S, max(self.facilities.settings.retention / 2, 0.25)))
+            await asyncio.sleep(min(SWEEP_INTERVAL_S, max(self.runtime.settings.retention / 2, 0.25)))
+
+    async def _remove_if_old(self, job_id: str) -> None:
+        record = self._store.record(job_id)  # It may have been restarted since it was listed.
+        if record and self._is_old(record) and job_id not in self._drivers and job_id not in self._deleting:
+            with suppress(Conflict):  # Another program has claimed it.
+                await self._remove(record)
 
     def _is_old(self, job: JobRecord) -> bool:
-        settings = self.facilities.settings
+        settings = self.runtime.settings
         # A server that leaves others' unfinished jobs alone does not cut their retention short either.
         retention_s = settings.retention if settings.resume else max(settings.retention, job.retention_s)
-        return job.state.ended and (job.state.ended_at_ms or 0) <= (time.time() - retention_s) * 1000
+        return job.state.ended and (job.state.ended_at_ms or 0) <= now_ms() - retention_s * 1000
 
 
 def _revision(record: JobRecord) -> tuple[int, int]:
     """A program can choose a job's id, and so use it again after a deletion."""
-    return record.created_at_ms, record.last_event
+    return record.created_at_ms, record.revision
 
 
 def _unknown(job_id: str) -> NotFound:

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from slotwise.units import Seconds
+from slotwise import limits
+from slotwise.units import Bytes, Seconds
 
 
 class JobSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -21,6 +22,10 @@ class JobSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     """The time between continuous health checks of an op that is ready."""
     restart_delay: Seconds = Seconds(0.1)
     """The wait before an op's first automatic restart. It doubles each time, up to a minute."""
+    log_bytes: Bytes = Bytes(limits.OP_LOG_BYTES)
+    """How much of its newest output is kept for each op, and for each runner."""
+    stat_bytes: Bytes = Bytes(limits.OP_STAT_BYTES)
+    """How much of its newest stats is kept for each op."""
     inherit_env: tuple[str, ...] = ()
     """Variables of the server that host processes get, beyond `PATH`, `HOME` and the locale."""
     env: dict[str, str] = {}
@@ -42,3 +47,6 @@ class JobSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
                 raise ValueError(f"`{name}` must not be negative")
         if self.health_interval <= 0:
             raise ValueError("`health_interval` must be positive")
+        for name in ("log_bytes", "stat_bytes"):
+            if not limits.KIB <= getattr(self, name) <= limits.GIB:
+                raise ValueError(f"`{name}` must be from 1 KiB to 1 GiB")

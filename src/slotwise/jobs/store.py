@@ -15,22 +15,23 @@ import asyncio
 import fcntl
 import logging
 import re
-import secrets
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, Final
 
 import msgspec
 
 from slotwise import limits
-from slotwise.auth import Grant
+from slotwise.auth.grant import Grant
 from slotwise.errors import Conflict, StorageError
-from slotwise.jobs.definition import Definition
-from slotwise.jobs.states import JobState, OpState
+from slotwise.jobs.engine.states import JobState, OpState
+from slotwise.jobs.format.definition import Definition
 from slotwise.ledger.environment import Environment
+from slotwise.ledger.tables import Layout, Transaction
+from slotwise.ledger.writers import to_writer
 
 PAUSE_S: Final = 0.02
 """Between commits that nobody waits for."""
@@ -59,11 +60,8 @@ class JobRecord(msgspec.Struct, kw_only=True):
     state: JobState = msgspec.field(default_factory=JobState)
     current_group: str | None = None
     last_event: int = 0
-
-
-def new_job_id() -> str:
-    """Ids sort by the time at which they were made."""
-    return f"job-{time.time_ns() // 1000:013x}{secrets.token_hex(3)}"
+    revision: int = 0
+    """Counts its changes, of which not all have an event."""
 
 
 @dataclass(slots=True)
@@ -75,10 +73,8 @@ class _Changes:
 
 class JobStore:
     def __init__(self, data_dir: Path) -> None:
-        self.folder = data_dir / "jobs"
-        self._environment = Environment.open(
-            self.folder, version=1, tables=("jobs", "definitions", "ops", "events", "keys")
-        )
+        self.folder = data_dir / LAYOUT.folder
+        self._environment = Environment.open(data_dir, LAYOUT)
         self.version = 0
         """Counts calls of `save`."""
         self._failure: StorageError | None = None
@@ -116,75 +112,66 @@ class JobStore:
 
     def create(self, record: JobRecord, definition: bytes) -> JobRecord:
         """Waits for the disk. If the id or the idempotency key is taken, returns the job that has it."""
-        tables, job_id = self._environment.tables, record.job_id.encode()
+        job_id = record.job_id.encode()
         with self._environment.write() as txn:
             key = (record.idempotency_key or "").encode()
-            earlier = (key and txn.get(key, db=tables["keys"])) or job_id
-            if row := txn.get(earlier, db=tables["jobs"]):
+            earlier = (key and txn.get("keys", key)) or job_id
+            if row := txn.get("jobs", earlier):
                 return msgspec.json.decode(row, type=JobRecord)
             if key:
-                txn.put(key, job_id, db=tables["keys"])
-            txn.put(job_id, _encode(record), db=tables["jobs"])
-            txn.put(job_id, definition, db=tables["definitions"])
+                txn.put("keys", key, job_id)
+            txn.put("jobs", job_id, _encode(record))
+            txn.put("definitions", job_id, definition)
         return record
 
     def delete(self, record: JobRecord) -> None:
         """Waits for the disk."""
-        tables, job_id = self._environment.tables, record.job_id.encode()
+        job_id = record.job_id.encode()
         with self._environment.write() as txn:
             for table in ("jobs", "definitions"):
-                txn.delete(job_id, db=tables[table])
+                txn.delete(table, job_id)
             for table in ("ops", "events"):
-                _delete_below(txn.cursor(tables[table]), record.job_id, 2**63)
+                txn.delete_all(table, _prefix(record.job_id))
             if record.idempotency_key:
-                txn.delete(record.idempotency_key.encode(), db=tables["keys"])
+                txn.delete("keys", record.idempotency_key.encode())
         (self.folder / "claims" / record.job_id).unlink(missing_ok=True)
 
     def record(self, job_id: str) -> JobRecord | None:
         if not JOB_ID.fullmatch(job_id):
             return None
         with self._environment.read() as txn:
-            row = txn.get(job_id.encode(), db=self._environment.tables["jobs"])
+            row = txn.get("jobs", job_id.encode())
         return msgspec.json.decode(row, type=JobRecord) if row else None
+
+    def record_with_key(self, idempotency_key: str) -> JobRecord | None:
+        with self._environment.read() as txn:
+            job_id = txn.get("keys", idempotency_key.encode())
+        return self.record(job_id.decode()) if job_id else None
 
     def records(
         self, wanted: Callable[[JobRecord], bool], before: str = "", limit: int = 0
     ) -> list[JobRecord]:
         """Newest first."""
-        found = []
         with self._environment.read() as txn:
-            cursor = txn.cursor(self._environment.tables["jobs"])
-            if cursor.prev() if before and cursor.set_range(before.encode()) else cursor.last():
-                for row in cursor.iterprev(keys=False):
-                    if wanted(record := msgspec.json.decode(row, type=JobRecord)):
-                        found.append(record)
-                        if len(found) == limit:
-                            break
-        return found
+            rows = txn.rows_before("jobs", before.encode() or b"\xff")
+            records = (msgspec.json.decode(row, type=JobRecord) for _, row in rows)
+            return list(islice(filter(wanted, records), limit or None))
 
     def load(self, job_id: str) -> tuple[JobRecord, Definition, dict[str, OpState]] | None:
         if not JOB_ID.fullmatch(job_id):
             return None
-        tables = self._environment.tables
         with self._environment.read() as txn:
-            if not (row := txn.get(job_id.encode(), db=tables["jobs"])):
-                return None
-            definition = msgspec.json.decode(
-                txn.get(job_id.encode(), db=tables["definitions"]), type=Definition
-            )
-            ops = [
-                msgspec.json.decode(op, type=OpState) for op in _rows(txn.cursor(tables["ops"]), job_id, 0)
-            ]
-        return msgspec.json.decode(row, type=JobRecord), definition, {op.id: op for op in ops}
+            return _load(txn, job_id)
 
     def events(self, job_id: str, after: int) -> list[Event]:
         """The next few committed events."""
         with self._environment.read() as txn:
-            row = next(_rows(txn.cursor(self._environment.tables["events"]), job_id, after + 1), b"[]")
+            _, row = next(txn.rows("events", _prefix(job_id), _key(job_id, after + 1)), (b"", b"[]"))
         return [event for event in msgspec.json.decode(row) if event["seq"] > after]
 
     def save(self, record: JobRecord, ops: Iterable[tuple[int, OpState]], events: Iterable[Event]) -> None:
         """Notes what has changed. The states are read when the commit begins, between two steps."""
+        record.revision += 1
         changes = self._changes.get(record.job_id) or self._changes.setdefault(
             record.job_id, _Changes(record)
         )
@@ -223,7 +210,7 @@ class JobStore:
             batch, self._changes, version = self._changes, {}, self.version
             self._wake = loop.create_future()
             try:
-                await loop.run_in_executor(None, self._commit, [_snapshot(each) for each in batch.values()])
+                await to_writer(LAYOUT, self._commit, [_snapshot(each) for each in batch.values()])
                 self._stored_version, self._failure = version, None
             except StorageError as error:
                 if self._failure is None:
@@ -242,13 +229,14 @@ class JobStore:
         self._writer = None
 
     def _commit(self, snapshots: list[tuple[str, int, list[tuple[str, bytes, bytes]]]]) -> None:
-        tables = self._environment.tables
         with self._environment.write() as txn:
             for job_id, last_event, rows in snapshots:
                 for table, key, value in rows:
-                    txn.put(key, value, db=tables[table])
+                    txn.put(table, key, value)
                 if last_event > limits.JOB_EVENTS_KEPT:
-                    _delete_below(txn.cursor(tables["events"]), job_id, last_event - limits.JOB_EVENTS_KEPT)
+                    txn.delete_all(
+                        "events", _prefix(job_id), _key(job_id, last_event - limits.JOB_EVENTS_KEPT + 1)
+                    )
 
 
 def _snapshot(changes: _Changes) -> tuple[str, int, list[tuple[str, bytes, bytes]]]:
@@ -260,19 +248,27 @@ def _snapshot(changes: _Changes) -> tuple[str, int, list[tuple[str, bytes, bytes
     return job_id, changes.record.last_event, rows
 
 
+def _prefix(job_id: str) -> bytes:
+    return f"{job_id}/".encode()
+
+
 def _key(job_id: str, number: int) -> bytes:
-    return b"%s/%016x" % (job_id.encode(), number)
+    return b"%s%016x" % (_prefix(job_id), number)
 
 
-def _rows(cursor: Any, job_id: str, first: int) -> Iterator[bytes]:
-    if cursor.set_range(_key(job_id, first)):
-        for key, value in cursor:
-            if key > _key(job_id, 2**63):
-                return
-            yield value
+def _load(txn: Transaction, job_id: str) -> tuple[JobRecord, Definition, dict[str, OpState]] | None:
+    if not (row := txn.get("jobs", job_id.encode())):
+        return None
+    definition = msgspec.json.decode(txn.get("definitions", job_id.encode()), type=Definition)
+    ops = [msgspec.json.decode(op, type=OpState) for _, op in txn.rows("ops", _prefix(job_id))]
+    return msgspec.json.decode(row, type=JobRecord), definition, {op.id: op for op in ops}
 
 
-def _delete_below(cursor: Any, job_id: str, number: int) -> None:
-    cursor.set_range(_key(job_id, 0))
-    while _key(job_id, 0) <= cursor.key() < _key(job_id, number):
-        cursor.delete()
+def _decode_all(txn: Transaction) -> None:
+    for job_id, _ in txn.rows("jobs"):
+        _load(txn, job_id.decode())
+    for _, row in txn.rows("events"):
+        msgspec.json.decode(row, type=list[Event])
+
+
+LAYOUT: Final = Layout("jobs", 1, ("jobs", "definitions", "ops", "events", "keys"), _decode_all)

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from slotwise.jobs.driver import Driver
+from slotwise.jobs.providers.base import host_port
+from slotwise.jobs.running.driver import Driver
 from slotwise.jobs.store import JobRecord
 
 
@@ -50,7 +51,7 @@ def op_view(job: Driver, op_id: str, *, with_results: bool = True) -> dict[str, 
         "stop_reason": op.stop_reason,
         "error": op.error,
         "results": {name: list(values) for name, values in op.results.items()} if with_results else None,
-        "endpoints": {str(port): f"{host}:{published}" for port, (host, published) in ports.items()},
+        "endpoints": {str(port): host_port(*reached_at) for port, reached_at in ports.items()},
         "started_at_ms": op.started_at_ms,
         "ended_at_ms": op.ended_at_ms,
     }

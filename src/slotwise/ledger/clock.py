@@ -1,4 +1,4 @@
-"""Ledger time: it never runs backwards, and goes on at the normal rate after the clock steps back."""
+"""The wall clock, and ledger time, which never runs backwards and keeps its rate after a step back."""
 
 import time
 from collections.abc import Callable
@@ -8,6 +8,11 @@ from slotwise.errors import InvalidInput
 _NS_PER_MS = 1_000_000
 # A fencing token is the time in microseconds, and has to fit a double.
 _LATEST_MS = 2**53 // 1000
+
+
+def now_ms() -> int:
+    """The wall clock, in Unix milliseconds."""
+    return time.time_ns() // _NS_PER_MS
 
 
 class SystemClock:

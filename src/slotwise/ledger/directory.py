@@ -4,8 +4,6 @@ import errno
 import fcntl
 import logging
 import os
-import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -14,19 +12,21 @@ from typing import ClassVar, Literal
 import orjson
 
 from slotwise.errors import Conflict, StorageError
+from slotwise.files import flush, write_whole
+from slotwise.ledger.datafile import DATA, LOCK, Damaged, was_created
+from slotwise.ledger.entries import LAYOUT
 from slotwise.ledger.environment import Environment
 from slotwise.ledger.identity import boot_id
+from slotwise.ledger.presence import present, refuse_backup
 
 Durability = Literal["disk", "process"]
 
-FORMAT = 1
-TABLE = "log"
-DAMAGED_EXIT = 3
+NOTE = "durability.json"
 
 # Bytes of the lock file. Everyone who has the ledger open shares the second.
 _WRITER, _PRESENCE = 0, 1
 
-logger = logging.getLogger("slotwise.ledger")
+logger = logging.getLogger(__name__)
 
 
 class Directory:
@@ -40,7 +40,11 @@ class Directory:
         """Pair each call with one `close`. With no `durability`, the stored one is adopted."""
         with cls._registry_lock:
             try:
-                directory = cls._open.get(path) or cls(path, durability)
+                if (directory := cls._open.get(path)) is None:
+                    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    refuse_backup(path.parent)
+                    with present(path.parent):
+                        directory = cls(path, durability)
             except OSError as cause:
                 raise StorageError(f"cannot open {path}: {cause.strerror}") from cause
             if durability not in (None, directory.durability):
@@ -52,15 +56,12 @@ class Directory:
         self.path = path
         self._users = 0
         self._thread_lock = threading.Lock()
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         path.mkdir(mode=0o700, exist_ok=True)
         self._lock_fd = os.open(path / "writer.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             self.lock()
             self.durability = self._agree_on(durability)
-            self.environment = Environment.open(
-                path, version=FORMAT, tables=[TABLE], sync=self.durability == "disk"
-            )
+            self.environment = Environment.open(path.parent, LAYOUT, sync=self.durability == "disk")
             self.unlock()
         except BaseException:
             os.close(self._lock_fd)
@@ -97,7 +98,7 @@ class Directory:
 
     def _agree_on(self, wanted: Durability | None) -> Durability:
         """The note is beside the database, since it says whether that is safe to open."""
-        note_path = self.path / "durability.json"
+        note_path = self.path / NOTE
         try:
             note = orjson.loads(note_path.read_bytes())
             stored: Durability = "process" if note["durability"] == "process" else "disk"
@@ -107,31 +108,33 @@ class Directory:
         if chosen != stored and not self._lock_byte(_PRESENCE, fcntl.LOCK_EX, wait=False):
             raise _durability_in_use(self.path, stored)
         self._lock_byte(_PRESENCE, fcntl.LOCK_SH, wait=True)
-        if note.get("durability") == "process" and note.get("boot_id") != boot_id():
+        if (
+            note.get("durability") == "process"
+            and note.get("boot_id") != boot_id()
+            and was_created(self.path)
+        ):
             self._set_aside_if_damaged()
         current = {"durability": chosen} | ({"boot_id": boot_id()} if chosen == "process" else {})
         if note != current:
-            self._write_note(note_path, current)
+            if (self.path / DATA).exists():
+                flush(self.path / DATA)  # Before the note can say that it needs no verifying.
+            write_whole(note_path, orjson.dumps(current))
         return chosen
 
-    def _write_note(self, note_path: Path, note: dict[str, str]) -> None:
-        draft = note_path.with_suffix(".new")
-        draft.write_bytes(orjson.dumps(note))
-        _flush(self.path / "data.mdb", draft)
-        draft.replace(note_path)
-        _flush(self.path, self.path.parent)
-
     def _set_aside_if_damaged(self) -> None:
-        """Without flushes, power loss can leave pages that crash their reader, so another process reads."""
-        data = self.path / "data.mdb"
-        command = [sys.executable, "-P", "-m", "slotwise.ledger.verify", str(self.path)]
-        verdict = subprocess.run(command, capture_output=True, text=True, check=False)
-        if verdict.returncode == DAMAGED_EXIT or verdict.returncode < 0:
-            aside = data.rename(data.with_name(f"data.mdb.damaged-{time.strftime('%Y%m%dT%H%M%S')}"))
+        try:
+            with Environment.verified(self.path.parent, LAYOUT) as environment, environment.read() as txn:
+                LAYOUT.decode(txn)
+        except Damaged as damage:
+            data = self.path / DATA
+            if not data.exists():  # Power loss does not do that.
+                raise
+            (self.path / LOCK).unlink(missing_ok=True)
+            aside = data.rename(data.with_name(f"{DATA}.damaged-{time.strftime('%Y%m%dT%H%M%S')}"))
             logger.warning(
                 'The machine went down while the ledger had "process" durability, and damaged it (%s). '
                 "It is kept as %s, and the queue starts empty.",
-                verdict.stdout.strip() or "reading it crashed",
+                damage.problem,
                 aside,
             )
 
@@ -152,15 +155,6 @@ class Directory:
         cls._registry_lock = threading.Lock()
         while cls._open:
             cls._open.popitem()[1]._release()
-
-
-def _flush(*paths: Path) -> None:
-    for path in filter(Path.exists, paths):
-        fd = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(fd)
-        finally:
-            os.close(fd)
 
 
 def _durability_in_use(path: Path, durability: Durability) -> Conflict:

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from slotwise.core.machine import Machine
-from slotwise.errors import StorageError
+from slotwise.ledger.datafile import Damaged
+from slotwise.ledger.tables import Layout, Transaction
 
 _KEY, _CHECKSUM = struct.Struct(">Q"), struct.Struct("<I")
 
+TABLE = "log"
+# The log may exceed twice the live state by this much before any of it is written again.
+SLACK_BYTES = 4 << 20
 # Dead entries are kept this long, so that a process which is a little behind need not reload.
 KEPT_BYTES = 1 << 20
 # They are deleted a batch at a time: most commits then delete none, and none deletes enough to pause.
@@ -22,7 +26,7 @@ def _checksum(position: int, entry: bytes | memoryview) -> bytes:
 
 
 class Entries:
-    """Every method takes a transaction that was begun with `buffers=True` on the log's table."""
+    """Every method takes one of LMDB's own transactions, begun on the log's table."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -34,11 +38,11 @@ class Entries:
         if cursor.first():
             first = _KEY.unpack(cursor.key())[0]
             if (needed_from := self._replay(cursor, machine, first)) < first:
-                raise self._damaged(f"the entries from {needed_from} to {first} are missing")
+                raise Damaged(self._path, f"the entries from {needed_from} to {first} are missing")
         try:
             machine.finish_loading()
         except (ValueError, TypeError, LookupError, OverflowError) as cause:
-            raise self._damaged(str(cause)) from cause
+            raise Damaged(self._path, str(cause)) from cause
 
     def bytes_behind(self, txn: Any, machine: Machine) -> int | None:
         """None if what the machine needs next has been deleted, so that it has to load again."""
@@ -60,19 +64,19 @@ class Entries:
         for key, value in cursor:
             entry = value[: -_CHECKSUM.size]
             if key != _KEY.pack(position):
-                raise self._damaged(f"the entry at {position} is missing")
+                raise Damaged(self._path, f"the entry at {position} is missing")
             if not entry or value[-_CHECKSUM.size :] != _checksum(position, entry):
-                raise self._damaged(f"the entry at {position} fails its checksum")
+                raise Damaged(self._path, f"the entry at {position} fails its checksum")
             try:
                 needed_from = machine.replay(position, entry)
             except (ValueError, TypeError, LookupError, OverflowError) as cause:
-                raise self._damaged(f"the entry at {position} is malformed: {cause}") from cause
+                raise Damaged(self._path, f"the entry at {position} is malformed: {cause}") from cause
             position += len(entry)
         return needed_from
 
     def append(self, txn: Any, position: int, entry: bytes, needed_from: int) -> None:
         if not txn.put(_KEY.pack(position), entry + _checksum(position, entry), append=True):
-            raise self._damaged(f"there is an entry past its end at {position}")
+            raise Damaged(self._path, f"there is an entry past its end at {position}")
         trim_to = min(needed_from, position - KEPT_BYTES)
         if trim_to - self._trimmed_to >= TRIM_EVERY_BYTES:
             self._trim(txn, trim_to)
@@ -86,6 +90,24 @@ class Entries:
                 break
             cursor.delete()
 
-    def _damaged(self, what: str) -> StorageError:
-        message = f"the ledger {self._path} is damaged: {what}. Restore it from a backup, or move it away"
-        return StorageError(message, code="damaged")
+
+def _replayed(txn: Transaction) -> Machine:
+    machine = Machine(0, "", 0, 0, str, SLACK_BYTES)
+    Entries(txn.path).load(txn.raw, machine)
+    return machine
+
+
+def _start_over(restored: Transaction, replaced: Transaction | None) -> str | None:
+    machine = _replayed(restored)
+    position = machine.position
+    entry = machine.start_over(None if replaced is None else _replayed(replaced))
+    Entries(restored.path).append(restored.raw, position, entry, machine.needed_from)
+    if replaced is None:
+        return (
+            "There was no sound ledger to read the last fencing token from. Tokens will not repeat as long "
+            "as this machine's clock is later than the last one."
+        )
+    return None
+
+
+LAYOUT = Layout("ledger", 1, (TABLE,), _replayed, _start_over, sealed=False)

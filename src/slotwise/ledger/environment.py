@@ -1,64 +1,64 @@
 """One LMDB environment, opened once per process however many users it has, and safe across `fork`."""
 
 import os
-import subprocess
-import sys
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import lmdb
 
 from slotwise.errors import StorageError
+from slotwise.ledger import datafile
+from slotwise.ledger.datafile import FORMAT_KEY, META_TABLE, Damaged
+from slotwise.ledger.presence import present, refuse_backup
+from slotwise.ledger.tables import Layout, Transaction
 
 # Only address space: without `writemap` the file grows as it is written.
 MAP_BYTES = 256 << 30
-_FORMAT_KEY = b"format"
-_CORRUPTION = (lmdb.InvalidError, lmdb.CorruptedError, lmdb.PageNotFoundError)
-_COPY_LIVE_PAGES = (
-    "import lmdb, sys; lmdb.open(sys.argv[1], readonly=True, lib_version=0).copyfd(1, compact=True)"
-)
-
-
-def _live_pages_are_readable(path: Path) -> bool:
-    """Reading a page that is missing is a SIGBUS, so another process tries."""
-    command = [sys.executable, "-P", "-c", _COPY_LIVE_PAGES, str(path)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as reader:
-        # Not to /dev/null, which would take the pages without reading them.
-        while reader.stdout and reader.stdout.read(1 << 20):
-            pass
-    return reader.returncode == 0
+# The first process to open a store verifies all of it, unless that would hold up the start for long.
+VERIFIED_AT_OPEN_BYTES = 64 << 20
+_CORRUPTION = (lmdb.InvalidError, lmdb.CorruptedError, lmdb.PageNotFoundError, lmdb.IncompatibleError)
 
 
 class Environment:
-    """Named tables in a folder, under a format version.
+    """The tables of one store, under a format version.
 
-    `with environment.write() as txn: txn.put(key, value, db=environment.tables["jobs"])` is one commit. It
-    may wait for another process and for the disk, so an event loop leaves it to a thread.
+    `with environment.write() as txn: txn.put("jobs", key, value)` is one commit. It may wait for another
+    process and for the disk, so an event loop leaves it to `to_writer`.
     """
 
     _open: ClassVar[dict[Path, "Environment"]] = {}
     _registry_lock: ClassVar[threading.RLock] = threading.RLock()
 
     @classmethod
-    def open(cls, path: Path, *, version: int, tables: Sequence[str], sync: bool = True) -> Self:
-        """Opens or creates the environment. Pair each call with one `close`."""
-        path = path.resolve()
+    def open(cls, data_dir: Path, layout: Layout, *, sync: bool = True) -> Self:
+        """Opens or creates the store. Pair each call with one `close`."""
+        path = data_dir.resolve() / layout.folder
         with cls._registry_lock:
             environment = cls._open.get(path)
             if not isinstance(environment, cls):
-                environment = cls._open[path] = cls(path, version, tables, sync)
+                environment = cls._open[path] = cls(path, layout, sync=sync)
             environment._users += 1
             return environment
 
-    def __init__(self, path: Path, version: int, tables: Sequence[str], sync: bool) -> None:
+    @classmethod
+    @contextmanager
+    def verified(cls, data_dir: Path, layout: Layout) -> Iterator[Self]:
+        """For reading a store that this process has not open. It is verified whole, and no file changes."""
+        environment = cls(data_dir / layout.folder, layout, readonly=True)
+        try:
+            yield environment
+        finally:
+            environment._disconnect()
+
+    def __init__(self, path: Path, layout: Layout, *, sync: bool = True, readonly: bool = False) -> None:
         self.path = path
         self.tables: dict[str, Any] = {}
         self.writing = threading.RLock()
         """Held during a write transaction, so that `fork` never copies one."""
-        self._version, self._table_names, self._sync = version, ("meta", *tables), sync
+        self._layout, self._sync, self._readonly = layout, sync, readonly
         self._users = 0
         self._env: lmdb.Environment | None = self._connect()
 
@@ -72,16 +72,16 @@ class Environment:
         return self._env
 
     @contextmanager
-    def read(self, *, buffers: bool = False, table: str | None = None) -> Iterator[Any]:
+    def read(self, *, buffers: bool = False) -> Iterator[Transaction]:
         env: Any = self.env  # Its stubs take only a literal for `buffers`.
-        with self._storage_errors("read"), env.begin(self.tables.get(table or ""), buffers=buffers) as txn:
-            yield txn
+        with self._storage_errors("read"), env.begin(self._first_table, buffers=buffers) as raw:
+            yield Transaction(self.path, self.tables, raw)
 
     @contextmanager
-    def write(self, *, buffers: bool = False) -> Iterator[Any]:
-        env: Any = self.env
-        with self.writing, self._storage_errors("write"), env.begin(write=True, buffers=buffers) as txn:
-            yield txn
+    def write(self) -> Iterator[Transaction]:
+        env = self.env
+        with self.writing, self._storage_errors("write"), env.begin(self._first_table, write=True) as raw:
+            yield Transaction(self.path, self.tables, raw)
 
     def close(self) -> None:
         with self._registry_lock:
@@ -92,9 +92,9 @@ class Environment:
 
     def failure(self, action: str, cause: Exception) -> StorageError:
         if isinstance(cause, _CORRUPTION):
-            return StorageError(f"{self.path} is damaged ({cause}); restore it from a backup", code="damaged")
-        hint = "; check that its disk has room and is writable" if action == "write" else ""
-        return StorageError(f"cannot {action} {self.path}: {cause}{hint}")
+            return Damaged(self.path, str(cause))
+        hint = "" if action == "read" or self._readonly else "; check that its disk has room and is writable"
+        return StorageError(f"cannot {action} {self.path}: {getattr(cause, 'strerror', cause)}{hint}")
 
     @contextmanager
     def _storage_errors(self, action: str) -> Iterator[None]:
@@ -105,58 +105,82 @@ class Environment:
 
     def _connect(self) -> lmdb.Environment:
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with ExitStack() as held:
+                if not self._readonly:
+                    self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    refuse_backup(self.path.parent)
+                    held.enter_context(present(self.path.parent))
+                    if not datafile.was_created(self.path):
+                        datafile.create(self.path, self._layout.version, self._layout.tables)
+                size_bytes, first = datafile.size_bytes(self.path), not datafile.is_open_elsewhere(self.path)
+                env = held.enter_context(self._map(first))
+                thorough = self._readonly or (first and size_bytes <= VERIFIED_AT_OPEN_BYTES)
+                self._open_tables(env, size_bytes, thorough)
+                self._held = held.pop_all()
+                return env
+        except (OSError, lmdb.Error) as cause:
+            raise self.failure("open", cause) from cause
+
+    def _map(self, first: bool) -> lmdb.Environment:
+        if first and not self._readonly:
+            datafile.reserve_lock_file(self.path)
+        try:
             env = lmdb.open(
-                str(self.path),
+                os.fsencode(self.path),
                 map_size=MAP_BYTES,
-                max_dbs=len(self._table_names),
-                max_readers=1024,
+                max_dbs=1 + len(self._layout.tables),
+                max_readers=datafile.READERS,
+                readonly=self._readonly,
+                lock=not (first and self._readonly),
                 sync=self._sync,
                 mode=0o600,
                 lib_version=0,
             )
-        except (OSError, lmdb.Error) as cause:
-            raise self.failure("open", cause) from cause
-        try:
-            with self._storage_errors("open"):
-                self._check_length(env)
-                env.reader_check()  # A killed reader would pin its pages for ever.
-                self._check_version(env)
-                self.tables = {name: env.open_db(name.encode()) for name in self._table_names}
-        except BaseException:
-            env.close()
+        except lmdb.Error:
+            if first:
+                datafile.verify_pages(self.path)  # It says better what is wrong, if that is damage.
             raise
+        env.reader_check()  # A killed reader would pin its pages for ever.
         return env
 
-    def _check_length(self, env: lmdb.Environment) -> None:
-        """LMDB opens a truncated file, and then the first reader dies of SIGBUS.
+    def _open_tables(self, env: lmdb.Environment, size_bytes: int, thorough: bool) -> None:
+        # Reading past the end is a SIGBUS. A sound file can be short too: pages that one commit both took and
+        # freed are never written.
+        if thorough or size_bytes <= env.info()["last_pgno"] * env.stat()["psize"]:
+            with env.begin():
+                datafile.verify_pages(self.path)
+        self._check_version(env)
+        self.tables = {name: self._open_table(env, name) for name in self._layout.tables}
+        self._first_table = self.tables[self._layout.tables[0]]
+        if thorough:
+            with env.begin(buffers=True) as raw:
+                for name in self.tables:
+                    Transaction(self.path, self.tables, raw).verify(name, sealed=self._layout.sealed)
 
-        A sound file can be short too: pages that one commit both took and freed are never written.
-        """
-        data = self.path / "data.mdb"
-        needed = (env.info()["last_pgno"] + 1) * env.stat()["psize"]
-        if (size := data.stat().st_size) < needed and not _live_pages_are_readable(self.path):
-            raise StorageError(
-                f"{data} is truncated: it has {size} of {needed} bytes; restore it from a backup",
-                code="damaged",
-            )
+    def _open_table(self, env: lmdb.Environment, name: str) -> Any:
+        try:
+            table = env.open_db(name.encode(), create=False)
+        except lmdb.NotFoundError:
+            raise Damaged(self.path, f"the table {name} is missing") from None
+        if any(table.flags().values()):
+            raise Damaged(self.path, f"the table {name} is marked as another kind")
+        return table
 
     def _check_version(self, env: lmdb.Environment) -> None:
-        meta = env.open_db(b"meta")
-        with env.begin(write=True, db=meta) as txn:
-            txn.put(_FORMAT_KEY, b"%d" % self._version, overwrite=False)
-            found = bytes(txn.get(_FORMAT_KEY) or b"").decode(errors="replace")
-        if found != str(self._version):
+        with env.begin(self._open_table(env, META_TABLE)) as txn:
+            found = bytes(txn.get(FORMAT_KEY) or b"")
+        if not found.isdigit():
+            raise Damaged(self.path, "it names no format")
+        if int(found) != self._layout.version:
             raise StorageError(
-                f"{self.path} has format {found}, and this Slotwise reads format {self._version}; "
-                "upgrade Slotwise",
+                f"{self.path} has format {int(found)}, and this Slotwise reads format "
+                f"{self._layout.version}; upgrade Slotwise",
                 code="unknown_format",
             )
 
     def _disconnect(self) -> None:
-        if self._env is not None:
-            self._env.close()
-            self._env = None
+        self._held.close()
+        self._env = None
 
     @classmethod
     def _before_fork(cls) -> None:

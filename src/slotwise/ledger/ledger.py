@@ -14,13 +14,11 @@ from slotwise.core.call import Call
 from slotwise.core.machine import Machine
 from slotwise.errors import InvalidInput, SlotwiseError, StorageError
 from slotwise.ledger.clock import GivenClock, SystemClock
-from slotwise.ledger.directory import TABLE, Directory, Durability
-from slotwise.ledger.entries import Entries
+from slotwise.ledger.directory import Directory, Durability
+from slotwise.ledger.entries import LAYOUT, SLACK_BYTES, TABLE, Entries
 from slotwise.ledger.identity import this_process
 from slotwise.ledger.peers import Doorbell, Lookout
 
-# The log may exceed twice the live state by this much before any of it is written again.
-SLACK_BYTES = 4 << 20
 # Replaying more than this is left to a thread that has the time.
 QUICK_CATCH_UP_BYTES = 1 << 20
 
@@ -58,7 +56,7 @@ class Ledger:
         if durability not in (None, "disk", "process"):
             raise InvalidInput(f'durability must be "disk" or "process", not {durability!r}')
         self.data_dir = data_dir.expanduser().resolve()
-        self.path = self.data_dir / "ledger"
+        self.path = self.data_dir / LAYOUT.folder
         self.durability = durability
         """What was asked for, and once the ledger is open, what is in force."""
         self.on_commit: Callable[[float], None] | None = None
@@ -99,8 +97,8 @@ class Ledger:
             self.directory.unlock()
 
     def _load(self) -> None:
-        with self._environment.read(buffers=True, table=TABLE) as txn:
-            self._entries.load(txn, self.machine)
+        with self._environment.read(buffers=True) as txn:
+            self._entries.load(txn.raw, self.machine)
 
     def run(self, calls: list[Call], *, quick: bool = False, leaving: bool = False) -> list[Call]:
         """Under the write lock, decides the calls in one commit. Returns every call that now has a result.

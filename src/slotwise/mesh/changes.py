@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from slotwise import limits
-from slotwise.auth import Grant
+from slotwise.auth.grant import Grant
 from slotwise.errors import Conflict
 from slotwise.mesh import lifecycle, permissions
 from slotwise.mesh.records import Actor, Capacity, Heartbeat, Registration, Worker
@@ -67,7 +67,7 @@ def settle(worker: Worker) -> None:
 
 
 def without_claims(worker: Worker) -> Worker:
-    return replace(worker, claims=[], active_ops=0, active_by_model={})
+    return replace(worker, claims=[], active_ops=0, active_by_model={}, claimed_resources={})
 
 
 def _report(worker: Worker, capacity: Capacity, claimed: int) -> None:

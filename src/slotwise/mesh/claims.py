@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from slotwise.errors import Conflict
-from slotwise.mesh.records import INFERENCE, Worker, WorkerPool, Workload
+from slotwise.mesh.records import INFERENCE, VRAM, Worker, WorkerPool, Workload
 
 FenceReason = Literal["silence", "deleted", "reconciled", "disconnected"]
 OnFenced = Callable[[FenceReason], object]
@@ -88,12 +88,23 @@ class Claims:
         worker, model = claim.worker, claim.workload.model
         if claim.workload.kind != INFERENCE:
             worker.active_ops += step
+            if claim.workload.resources:
+                worker.claimed_resources = self._resources_on(worker)
         elif model is not None:
             worker.active_by_model[model] = worker.active_by_model.get(model, 0) + step
             if not worker.active_by_model[model]:
                 del worker.active_by_model[model]
         if claim.pool is not None:
             self._by_pool[claim.pool.tenant_id, claim.pool.pool_id] += step
+
+    def _resources_on(self, worker: Worker) -> dict[str, float]:
+        """Added up afresh, since subtracting fractions would leave crumbs."""
+        total: dict[str, float] = {}
+        for claim_id in worker.claims:
+            for name, amount in self._live[worker.worker_id, claim_id].workload.resources.items():
+                if name != VRAM:
+                    total[name] = total.get(name, 0) + amount
+        return total
 
 
 def announce(claims: list[Claim], reason: FenceReason) -> None:

@@ -1,8 +1,11 @@
 """Whether a worker may run a workload, and which of several should. Pure functions."""
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from slotwise.mesh.records import INFERENCE, Worker, WorkerPool, Workload
+
+ROUNDING: Final = 1 + 1e-12
+"""So that 0.1 fits three times in 0.3."""
 
 Rank = tuple[int, int, str]
 
@@ -14,15 +17,21 @@ class Obstacle(NamedTuple):
 
 def obstacle(workload: Workload, worker: Worker, pool: WorkerPool | None = None) -> Obstacle | None:
     """Why the worker is not eligible, or None if it is. `pool` is the one that the workload names."""
-    return misfit(workload, worker, pool) or unavailable(workload, worker)
+    return mismatch(workload, worker, pool) or unavailable(workload, worker)
 
 
-def misfit(workload: Workload, worker: Worker, pool: WorkerPool | None = None) -> Obstacle | None:
-    """The obstacles that stay however idle and healthy the worker is."""
+def foreign(workload: Workload, worker: Worker) -> Obstacle | None:
     if worker.tenant_id != workload.tenant_id:
         return Obstacle("tenant", "it belongs to another tenant")
     if worker.application_id != workload.application_id:
         return Obstacle("application", f"it belongs to the application {worker.application_id!r}")
+    return None
+
+
+def mismatch(workload: Workload, worker: Worker, pool: WorkerPool | None = None) -> Obstacle | None:
+    """The obstacles that stay however idle and healthy the worker is."""
+    if elsewhere := foreign(workload, worker):
+        return elsewhere
     if worker.workload_kinds and workload.kind not in worker.workload_kinds:
         return Obstacle("kind", f"it does not accept {workload.kind!r}")
     if workload.model is not None and worker.models is not None and worker.offer(workload.model) is None:
@@ -48,6 +57,10 @@ def unavailable(workload: Workload, worker: Worker) -> Obstacle | None:
     offered = None if workload.model is None else worker.offer(workload.model)
     if offered is not None and worker.active_by_model.get(offered.name, 0) >= offered.slots:
         return Obstacle("full", f"its slots for {offered.name!r} are all taken")
+    for name, needed in workload.resources.items():
+        taken, whole = worker.claimed_resources.get(name, 0), worker.resource_profile.get(name, 0)
+        if taken + needed > whole * ROUNDING:
+            return Obstacle("full", f"its running ops have {taken:.15g} of its {whole:.15g} of {name!r}")
     return None
 
 

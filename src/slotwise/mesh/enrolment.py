@@ -9,14 +9,18 @@ from collections.abc import Callable
 from typing import Final
 
 from slotwise import limits
-from slotwise.auth import Authority, Grant, IssuedGrant, Subject, Terms
-from slotwise.auth.grant import WORKER_CAPABILITY_PREFIX
+from slotwise.auth.authority import Authority, IssuedGrant
+from slotwise.auth.grant import WORKER_CAPABILITY_PREFIX, Grant, Subject, Terms
+from slotwise.auth.store import LAYOUT as GRANTS
 from slotwise.errors import QueueFull, StorageError, Unauthenticated
-from slotwise.mesh.messages import Join, WorkerGrant
+from slotwise.ledger.writers import to_writer
+from slotwise.mesh.messages import JoinBody, WorkerGrant
 from slotwise.mesh.permissions import BOUND_NAME, MANAGE
 from slotwise.mesh.settings import MeshSettings
 
 JOINED_TTL_S: Final = 86_400
+REFRESH_WAIT_S: Final = 1.0
+"""A worker whose heartbeats go unanswered stops its work, so a slow refresh is left to the next one."""
 FORGIVE_S: Final = 6.0
 """An address that has used up its wrong secrets gets one more try this often."""
 REMEMBERED_PEERS: Final = 1_024
@@ -30,7 +34,7 @@ class Enrolment:
         self._forgiven_at: dict[str | None, float] = {}
         """By address, when its wrong secrets stop counting. Addresses past the limit share the key None."""
 
-    async def join(self, join: Join, settings: MeshSettings, peer: str) -> WorkerGrant:
+    async def join(self, join: JoinBody, settings: MeshSettings, peer: str) -> WorkerGrant:
         self._check_secret(join.join_secret, settings.join_secret, peer)
         terms = Terms(
             # Prefixed, so that the secret is no way to pose as a subject that an administrator named.
@@ -44,7 +48,7 @@ class Enrolment:
             ),
             ttl_seconds=JOINED_TTL_S,
         )
-        return _brief(await asyncio.to_thread(self._authority.issue, terms, context={BOUND_NAME: join.name}))
+        return _brief(await to_writer(GRANTS, self._authority.issue, terms, context={BOUND_NAME: join.name}))
 
     def is_due(self, grant: Grant) -> bool:
         return self._authority.due_for_renewal(grant) and _is_a_workers(grant)
@@ -54,9 +58,11 @@ class Enrolment:
         if not self.is_due(grant):
             return None
         try:
-            return _brief(await asyncio.to_thread(self._authority.renew, grant))
-        except StorageError as error:
-            logger.warning("Cannot refresh the grant %s yet: %s", grant.grant_id, error)
+            async with asyncio.timeout(REFRESH_WAIT_S):
+                return _brief(await to_writer(GRANTS, self._authority.renew, grant))
+        except (StorageError, TimeoutError) as error:
+            reason = str(error) or "the store of grants is busy"
+            logger.warning("Cannot refresh the grant %s yet: %s", grant.grant_id, reason)
             return None
 
     def _check_secret(self, shown: str, secret: str | None, peer: str) -> None:
@@ -67,8 +73,11 @@ class Enrolment:
         forgiven_at = max(self._forgiven_at.get(key, now), now)
         # Before comparing, or the difference between this refusal and success would still answer a guess.
         if forgiven_at - now > (limits.WRONG_SECRETS - 1) * FORGIVE_S:
-            message = f"too many wrong join secrets came from this address; try again in {FORGIVE_S:.0f} s"
-            raise QueueFull(message, code="too_many_attempts")
+            raise QueueFull(
+                f"{limits.WRONG_SECRETS} wrong join secrets came from this address; "
+                f"try again in {FORGIVE_S:.0f} s",
+                code="too_many_attempts",
+            )
         if secret is None or not hmac.compare_digest(_digest(shown.strip()), _digest(secret)):
             self._forgiven_at[key] = forgiven_at + FORGIVE_S
             message = "the join secret is wrong, or the server has none; see join_secret in its [mesh]"

@@ -5,7 +5,7 @@ import msgspec
 from slotwise.mesh.records import Actor, Heartbeat, Name, Reconciliation, Worker, WorkerPool
 
 
-class Join(msgspec.Struct, frozen=True):
+class JoinBody(msgspec.Struct, frozen=True):
     name: Name
     join_secret: str
 
@@ -26,14 +26,14 @@ class ReconcileBody(msgspec.Struct, frozen=True):
     reconciliation: Reconciliation
 
 
-class Move(msgspec.Struct, frozen=True):
+class LifecycleBody(msgspec.Struct, frozen=True):
     """The body of a drain or a recover."""
 
     by: Actor | None = None
     """By default `manager`, if the grant can manage workers."""
 
 
-class Contact(Worker, kw_only=True):
+class CheckIn(Worker, kw_only=True):
     """The reply to a registration or a heartbeat: the worker, and how to stay in touch."""
 
     heartbeat_interval_ms: int
@@ -68,7 +68,7 @@ class MeshStatus(msgspec.Struct, frozen=True):
     next: str | None
 
 
-class Refusal(msgspec.Struct, frozen=True):
+class IneligibleWorker(msgspec.Struct, frozen=True):
     worker_id: str
     name: str
     code: str
@@ -78,4 +78,4 @@ class Refusal(msgspec.Struct, frozen=True):
 class Eligibility(msgspec.Struct, frozen=True):
     eligible_workers: list[str]
     """The best first."""
-    ineligible_workers: list[Refusal]
+    ineligible_workers: list[IneligibleWorker]

@@ -2,8 +2,7 @@
 
 from typing import Final
 
-from slotwise.auth import Grant
-from slotwise.auth.grant import WORKER_CAPABILITY_PREFIX
+from slotwise.auth.grant import WORKER_CAPABILITY_PREFIX, Grant
 from slotwise.errors import Forbidden, NotFound
 from slotwise.mesh.records import Actor, OfferedModel, Registrant, Registration, Worker
 
@@ -71,7 +70,7 @@ def home_of(grant: Grant, registration: Registration) -> tuple[str, str, str]:
 def check_may_replace(grant: Grant, worker: Worker) -> None:
     if not (owns(grant, worker) or grant.admin):
         raise Forbidden(
-            f"another subject registered the name {worker.name!r}; choose another, or delete that worker",
+            f"another subject has the name {worker.name!r}; choose another --name, or delete that worker",
             code="name_taken",
         )
 
@@ -83,7 +82,8 @@ def check_may_offer(grant: Grant, models: tuple[OfferedModel, ...] | None) -> No
 
 
 def granted(grant: Grant, declared: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name for name in declared if grant.allows(WORKER_CAPABILITY_PREFIX + name))
+    """Only by name: `admin` is a right to act, and says nothing of what a machine has."""
+    return tuple(name for name in declared if WORKER_CAPABILITY_PREFIX + name in grant.capabilities)
 
 
 def registrant(grant: Grant) -> Registrant:

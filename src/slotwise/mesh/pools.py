@@ -2,12 +2,12 @@
 
 import asyncio
 import hashlib
-import secrets
-import time
 from collections.abc import Callable, Iterable
 
 from slotwise import limits
 from slotwise.errors import Conflict, InvalidInput, NotFound, QueueFull
+from slotwise.ids import sortable_id
+from slotwise.ledger.clock import now_ms
 from slotwise.mesh.records import PoolDefinition, WorkerPool
 from slotwise.mesh.store import MeshStore
 
@@ -35,11 +35,11 @@ class Pools:
             for pool in pools.values()
             if application_id is None or pool.application_id in (None, application_id)
         ]
-        return sorted(pools, key=lambda pool: pool.place)
+        return sorted(pools, key=lambda pool: pool.sort_key)
 
     async def create(self, tenant_id: str, definition: PoolDefinition) -> WorkerPool:
-        pool_id = definition.pool_id or f"p-{time.time_ns() // 1000:013x}{secrets.token_hex(2)}"
-        pool = _pool(definition, tenant_id, pool_id, definition.created_at or time.time_ns() // 1_000_000)
+        pool_id = definition.pool_id or sortable_id("p-")
+        pool = _pool(definition, tenant_id, pool_id, definition.created_at or now_ms())
         async with self._changing:
             if len(self._by_tenant.get(tenant_id, ())) >= limits.TENANT_POOLS:
                 raise QueueFull(
@@ -76,7 +76,10 @@ class Pools:
 
     def _check_free(self, tenant_id: str, id_or_name: str) -> None:
         if self.find(tenant_id, id_or_name) is not None:
-            raise Conflict(f"there is already a pool {id_or_name!r}; change it with PUT", code="pool_exists")
+            raise Conflict(
+                f"there is already a pool {id_or_name!r}; choose another name, or replace that pool",
+                code="pool_exists",
+            )
 
     async def _commit(self, tenant_id: str, pool_id: str, pool: WorkerPool | None) -> None:
         # Hashed, since the two together can be longer than LMDB's keys.

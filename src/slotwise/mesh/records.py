@@ -9,10 +9,13 @@ from msgspec import Meta
 
 from slotwise import limits
 from slotwise.errors import InvalidInput
-from slotwise.units import parse_size
+from slotwise.nesting import nests_beyond
+from slotwise.units import parse_amount
 
 INFERENCE: Final = "inference"
 """The kind of a model's workload. An op's kind is its type."""
+VRAM: Final = "vram"
+"""The one resource that running ops do not use up: it is the size of a GPU, and `gpu` counts them."""
 
 Lifecycle = Literal["REGISTERED", "READY", "BUSY", "DRAINING", "OFFLINE", "RECOVERING"]
 Health = Literal["HEALTHY", "DEGRADED", "UNHEALTHY", "UNKNOWN"]
@@ -44,7 +47,7 @@ class OfferedModel(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         # Much deeper, and no listing with this worker in it could be encoded.
-        if self.details and _nests_beyond(self.details, limits.NESTING):
+        if self.details and nests_beyond(self.details, limits.NESTING):
             raise ValueError(f"`details` is nested more than {limits.NESTING} deep")
 
 
@@ -77,6 +80,12 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     max_ops: Count | None = None
     authorization_grant: str | dict[str, Any] | None = None
     """A token, or a grant as it was issued, for a caller that sets no header."""
+
+    def __post_init__(self) -> None:
+        for field in ("name", "tenant_id", "application_id"):
+            _check_bytes(field, getattr(self, field))
+        for model in self.models or ():
+            _check_bytes("models[].name", model.name)
 
 
 class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
@@ -117,6 +126,8 @@ class Worker(msgspec.Struct, kw_only=True):
     claims: list[str] = []
 
     resource_profile: dict[str, float] = {}
+    claimed_resources: dict[str, float] = {}
+    """What its running ops have asked for, out of `resource_profile`."""
     models: tuple[OfferedModel, ...] | None = None
     max_ops: int | None = None
     active_ops: int = 0
@@ -147,6 +158,10 @@ class PoolDefinition(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     max_concurrency: Annotated[int, Meta(ge=0, le=limits.CAPACITY)] | None = None
     created_at: Moment | None = None
 
+    def __post_init__(self) -> None:
+        for field in ("name", "pool_id", "tenant_id", "application_id"):
+            _check_bytes(field, getattr(self, field))
+
 
 class WorkerPool(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     pool_id: str
@@ -162,7 +177,7 @@ class WorkerPool(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     created_at: int = 0
 
     @property
-    def place(self) -> str:
+    def sort_key(self) -> str:
         """In a listing, which for the server's administrator spans tenants."""
         return f"{self.tenant_id}/{self.pool_id}"
 
@@ -190,20 +205,15 @@ def amounts(written: Mapping[str, object], field: str) -> dict[str, float]:
     numbers = {}
     for name, value in written.items():
         try:
-            numbers[name] = float(value if isinstance(value, int | float) else _number_in(str(value)))
+            numbers[name] = parse_amount(value)
         except (InvalidInput, OverflowError):
             raise InvalidInput(
-                f'`{field}` has {name} = {value!r}; write a number, or a size like "8GiB"'
+                f'`{field}` has {name} = {value!r}; write a number from 0 up, or a size like "8GiB"'
             ) from None
     return numbers
 
 
-def _number_in(text: str) -> float:
-    return float(text) if text.replace(".", "", 1).isdecimal() else parse_size(text)
-
-
-def _nests_beyond(value: object, depth: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_nests_beyond(item, depth - 1) for item in items)
+def _check_bytes(field: str, name: str | None) -> None:
+    """`Name` can bound only characters."""
+    if name is not None and len(name.encode(errors="replace")) > limits.ID_BYTES:
+        raise ValueError(f"`{field}` is longer than {limits.ID_BYTES} bytes")

@@ -8,7 +8,6 @@ import asyncio
 import builtins
 import copy
 import logging
-import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,17 +16,19 @@ from typing import Self
 from weakref import WeakValueDictionary
 
 from slotwise import limits
-from slotwise.auth import Grant
+from slotwise.auth.grant import Grant
 from slotwise.errors import Conflict, QueueFull
+from slotwise.ids import sortable_id
+from slotwise.ledger.clock import now_ms
 from slotwise.mesh import changes, lifecycle, permissions
 from slotwise.mesh.claims import Claim, Claims, FenceReason, OnFenced, announce
 from slotwise.mesh.messages import Reconciled
-from slotwise.mesh.placement import Placement, Where
 from slotwise.mesh.pools import Pools
 from slotwise.mesh.records import Actor, Heartbeat, Reconciliation, Registration, Worker, WorkerPool, Workload
+from slotwise.mesh.selector import Selector
 from slotwise.mesh.settings import MeshSettings
-from slotwise.mesh.silence import Silence
 from slotwise.mesh.store import MeshStore
+from slotwise.mesh.timeouts import Timeouts
 
 Home = tuple[str, str, str]
 """A worker's tenant, application and name."""
@@ -56,31 +57,36 @@ class Registry:
         self._drafted: set[str] = set()
         self._subscribers: builtins.list[Callable[[Worker], object]] = []
         self._claims = Claims(self._released)
-        self._silence = Silence(self.settings.heartbeat_timeout, self._fell_silent, clock)
+        self._silence = Timeouts(self.settings.heartbeat_timeout, self._fell_silent, clock)
+        self._absence = Timeouts(self.settings.forget_after, self._stayed_away, clock)
 
     async def __aenter__(self) -> Self:
         self._store = store = await asyncio.to_thread(MeshStore, self._data_dir)
         try:
             workers = await asyncio.to_thread(store.load, "workers", Worker)
-            self.pools = Pools(store, await asyncio.to_thread(store.load, "pools", WorkerPool), self.wake)
+            pools = await asyncio.to_thread(store.load, "pools", WorkerPool)
         except BaseException:
             await store.close()
             raise
-        self.placement = Placement(self._workers, self.pools, self._claims)
+        self.pools = Pools(store, pools, lambda: self.selector.wake())
+        self.selector: Selector = Selector(self._workers, self.pools, self._claims)
         for worker in map(changes.without_claims, workers):
             self._add(worker)
-            self._silence.heard(worker.worker_id)
+            self._silence.restart(worker.worker_id)
             self._settle(worker)
+            self._time_absence(worker)
         self._restored.update(self._workers)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._silence.close()
+        self._absence.close()
         await self._store.close()
 
     def configure(self, settings: MeshSettings) -> None:
         self.settings = settings
         self._silence.set_timeout(settings.heartbeat_timeout)
+        self._absence.set_timeout(settings.forget_after)
 
     def subscribe(self, on_change: Callable[[Worker], object]) -> Callable[[], None]:
         """Calls back after each change to a worker but `last_seen` and its load. Returns the way to stop.
@@ -108,11 +114,11 @@ class Registry:
         ]
 
     async def register(self, registration: Registration, grant: Grant) -> Worker:
-        home, now_ms = permissions.home_of(grant, registration), _now_ms()
+        home, at_ms = permissions.home_of(grant, registration), now_ms()
         async with self._turn(home):
             worker = self._by_home.get(home) or self._newcomer(home, grant)
             permissions.check_may_replace(grant, worker)
-            await self._commit(worker, lambda worker: changes.register(worker, registration, grant, now_ms))
+            await self._commit(worker, lambda worker: changes.register(worker, registration, grant, at_ms))
         return worker
 
     def heartbeat(self, worker_id: str, beat: Heartbeat) -> Worker:
@@ -150,36 +156,21 @@ class Registry:
         return Reconciled(standing, stale + lost, worker)
 
     async def delete(self, worker_id: str) -> Worker:
-        async with self._turn(home := _home(self.find(worker_id))):
+        async with self._turn(_home(self.find(worker_id))):
             worker = self.find(worker_id)
             await self._write(worker, None)
-            del self._workers[worker_id], self._by_home[home]
-            self._tenant_sizes[worker.tenant_id] -= 1
-            self._restored.discard(worker_id)
-            worker.lifecycle = "OFFLINE"
-            self._fence(worker, worker.claims, "deleted")
+            self._remove(worker)
         return worker
-
-    def choose(self, workload: Workload, where: Where = None) -> Worker | None:
-        """The best eligible worker. It stays so until the caller next awaits."""
-        return self.placement.choose(workload, where)
-
-    async def wait_for(self, workload: Workload, where: Where = None) -> Worker:
-        """`choose`, as soon as there is one. Call `wake` when the answer of `where` may have changed."""
-        return await self.placement.wait_for(workload, where)
-
-    def wake(self) -> None:
-        self.placement.wake()
 
     def claim(
         self, worker_id: str, request_id: str, fencing_token: int, workload: Workload, on_fenced: OnFenced
     ) -> Claim:
         """Counts a lease against the worker, which must be eligible. `on_fenced` is called at most once."""
         worker = self.find(worker_id)
-        if obstacle := self.placement.obstacle(workload, worker):
+        if obstacle := self.selector.obstacle(workload, worker):
             message = f"the worker {worker.name!r} cannot take this: {obstacle.reason}"
             raise Conflict(message, code="worker_not_eligible")
-        pool = self.placement.pool_of(workload)
+        pool = self.selector.pool_of(workload)
         claim = self._claims.add(f"{request_id}@{fencing_token}", worker, workload, pool, on_fenced)
         self._settle(worker)
         return claim
@@ -199,7 +190,7 @@ class Registry:
             message = f"a tenant can have at most {limits.TENANT_WORKERS} workers; delete those that are gone"
             raise QueueFull(message, code="too_many_workers")
         return Worker(
-            worker_id=f"w-{time.time_ns() // 1000:013x}{secrets.token_hex(4)}",
+            worker_id=sortable_id("w-"),
             tenant_id=tenant_id,
             application_id=application_id,
             name=name,
@@ -209,6 +200,13 @@ class Registry:
     def _add(self, worker: Worker) -> None:
         self._workers[worker.worker_id] = self._by_home[_home(worker)] = worker
         self._tenant_sizes[worker.tenant_id] += 1
+
+    def _remove(self, worker: Worker) -> None:
+        del self._workers[worker.worker_id], self._by_home[_home(worker)]
+        self._tenant_sizes[worker.tenant_id] -= 1
+        self._restored.discard(worker.worker_id)
+        worker.lifecycle = "OFFLINE"
+        self._fence(worker, worker.claims, "deleted")
 
     def _turn(self, home: Home) -> asyncio.Lock:
         return self._turns.setdefault(home, asyncio.Lock())
@@ -221,7 +219,7 @@ class Registry:
         if worker.worker_id not in self._workers:
             self._add(worker)
         if listen:
-            self._silence.heard(worker.worker_id)
+            self._silence.restart(worker.worker_id)
         self._changed(worker)
 
     async def _write(self, worker: Worker, draft: Worker | None) -> None:
@@ -238,8 +236,8 @@ class Registry:
             self._store.save("workers", worker_id, self._workers.get(worker_id))
 
     def _heard(self, worker: Worker) -> None:
-        worker.last_seen = _now_ms()
-        self._silence.heard(worker.worker_id)
+        worker.last_seen = now_ms()
+        self._silence.restart(worker.worker_id)
         self._restored.discard(worker.worker_id)
 
     def _fell_silent(self, worker_id: str) -> None:
@@ -248,11 +246,30 @@ class Registry:
         logger.warning("The worker %r has gone silent and is OFFLINE.", worker.name)
         self._fence(worker, worker.claims, "silence")
 
+    def _time_absence(self, worker: Worker) -> None:
+        if worker.lifecycle == "OFFLINE" and worker.worker_id in self._workers:
+            self._absence.restart(worker.worker_id)
+        else:
+            self._absence.cancel(worker.worker_id)
+
+    def _stayed_away(self, worker_id: str) -> None:
+        """A forgotten worker comes back undrained and under a new id, so what people decided keeps it."""
+        worker = self._workers[worker_id]
+        if (
+            worker.drained_by == "manager"
+            or any(worker_id in pool.listed for pool in self.pools.list(worker.tenant_id))
+            or self._turn(_home(worker)).locked()
+        ):
+            self._absence.restart(worker_id)
+        else:
+            logger.info("Forgetting the worker %r, which has stayed OFFLINE.", worker.name)
+            self._remove(worker)
+
     def _fence(self, worker: Worker, claim_ids: builtins.list[str], reason: FenceReason) -> None:
         claims = self._claims.withdraw(worker, claim_ids, reason)
         self._changed(worker)
         if any(claim.pool for claim in claims):
-            self.wake()
+            self.selector.wake()
         announce(claims, reason)
 
     def _released(self, claim: Claim) -> None:
@@ -261,18 +278,19 @@ class Registry:
         if worker.lifecycle == "OFFLINE":
             self._changed(worker)
         # Room in a pool is room on every one of its workers.
-        self.placement.wake(None if claim.pool else worker)
+        self.selector.wake(None if claim.pool else worker)
 
     def _settle(self, worker: Worker) -> None:
         changes.settle(worker)
-        self.placement.rerank(worker)
+        self.selector.rerank(worker)
         if worker.lifecycle == "OFFLINE":
-            self._silence.forget(worker.worker_id)
+            self._silence.cancel(worker.worker_id)
 
     def _changed(self, worker: Worker) -> None:
         self._settle(worker)
+        self._time_absence(worker)
         self._save(worker.worker_id)
-        self.placement.refit(worker)
+        self.selector.rematch(worker)
         for on_change in tuple(self._subscribers):
             try:
                 on_change(worker)
@@ -282,7 +300,3 @@ class Registry:
 
 def _home(worker: Worker) -> Home:
     return worker.tenant_id, worker.application_id, worker.name
-
-
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000

@@ -18,6 +18,8 @@ class MeshSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
     """How often workers are asked to send a heartbeat."""
     heartbeat_timeout: Seconds = Seconds(30)
     """The silence after which a worker is OFFLINE and its claims are fenced."""
+    forget_after: Seconds = Seconds(86_400)
+    """How long an OFFLINE worker stays listed, unless a manager drained it or a pool names it."""
     join_secret: str | None = None
     """What a worker shows to get its first grant. Loading fills it from the variable or the file."""
     join_secret_file: Path | None = None
@@ -31,6 +33,8 @@ class MeshSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fie
             raise ValueError("`heartbeat_interval` must be positive")
         if self.heartbeat_timeout <= self.heartbeat_interval:
             raise ValueError("`heartbeat_timeout` must be longer than `heartbeat_interval`")
+        if self.forget_after <= 0:
+            raise ValueError("`forget_after` must be positive")
         if self.join_secret is not None and not self.join_secret.strip():
             raise ValueError("`join_secret` is empty; leave it out to let no worker join by a secret")
 
@@ -46,7 +50,7 @@ class WorkerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """Numbers, or sizes such as "64GiB". `records.amounts` turns them all into numbers."""
     max_ops: Annotated[int, Meta(ge=0, le=limits.WORKER_CONCURRENCY)] | None = None
     """The ops that run at once. By default, one for each processor core."""
-    host_processes: bool = False
+    host_processes: bool = True
     """Whether it runs `process/run` ops, which can do whatever its user can."""
     drain_timeout: Seconds = Seconds(300)
     """How long work may go on after SIGTERM."""

@@ -9,6 +9,9 @@ import msgspec
 
 from slotwise.errors import StorageError
 from slotwise.ledger.environment import Environment
+from slotwise.ledger.tables import Layout, Transaction
+from slotwise.ledger.writers import to_writer
+from slotwise.mesh.records import Worker, WorkerPool
 
 RETRY_S: Final = 1.0
 
@@ -20,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 class MeshStore:
     def __init__(self, data_dir: Path) -> None:
-        self._environment = Environment.open(data_dir / "mesh", version=1, tables=("workers", "pools"))
+        self._environment = Environment.open(data_dir, LAYOUT)
         self._pending: dict[tuple[Table, str], bytes | None] = {}
         self._waiting: list[asyncio.Future[None]] = []
         self._writer: asyncio.Task[None] | None = None
@@ -28,8 +31,8 @@ class MeshStore:
         self._failing = False
 
     def load(self, table: Table, kind: type[R]) -> list[R]:
-        with self._environment.read(table=table) as txn:
-            return [msgspec.json.decode(value, type=kind) for _, value in txn.cursor()]
+        with self._environment.read() as txn:
+            return _load(txn, table, kind)
 
     def save(self, table: Table, key: str, record: msgspec.Struct | None) -> None:
         """Writes the record as it is now, or removes it, in the background and until that succeeds."""
@@ -60,7 +63,7 @@ class MeshStore:
             batch, waiting, failure = self._pending, self._waiting, None
             self._pending, self._waiting = {}, []
             try:
-                await asyncio.to_thread(self._commit, batch)
+                await to_writer(LAYOUT, self._commit, batch)
             except StorageError as error:
                 failure, self._pending = error, batch | self._pending
                 if not self._failing:
@@ -78,8 +81,19 @@ class MeshStore:
     def _commit(self, batch: dict[tuple[Table, str], bytes | None]) -> None:
         with self._environment.write() as txn:
             for (table, key), value in batch.items():
-                db = self._environment.tables[table]
                 if value is None:
-                    txn.delete(key.encode(), db=db)
-                elif txn.get(key.encode(), db=db) != value:  # A commit that dirties no page is not flushed.
-                    txn.put(key.encode(), value, db=db)
+                    txn.delete(table, key.encode())
+                elif txn.get(table, key.encode()) != value:  # A commit that dirties no page is not flushed.
+                    txn.put(table, key.encode(), value)
+
+
+def _load(txn: Transaction, table: Table, kind: type[R]) -> list[R]:
+    return [msgspec.json.decode(value, type=kind) for _, value in txn.rows(table)]
+
+
+def _decode_all(txn: Transaction) -> None:
+    _load(txn, "workers", Worker)
+    _load(txn, "pools", WorkerPool)
+
+
+LAYOUT: Final = Layout("mesh", 1, ("workers", "pools"), _decode_all)

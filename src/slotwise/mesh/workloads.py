@@ -1,7 +1,11 @@
-"""An op's `execution.placement` as a workload."""
+"""A model, or an op's `execution.placement`, as a workload."""
 
-from slotwise.jobs.definition import Op, Placement
+from slotwise.jobs.format.definition import Op, Placement
 from slotwise.mesh.records import Workload, amounts
+
+
+def model_workload(name: str, tenant_id: str, application_id: str) -> Workload:
+    return Workload(tenant_id=tenant_id, application_id=application_id, model=name)
 
 
 def op_workload(op: Op, tenant_id: str, application_id: str) -> Workload:

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
+from slotwise.ledger.identity import boot_id
 from slotwise.processes import orphans
 from slotwise.processes.guardian import GUARDIAN
 from slotwise.processes.stats import TreeStats, measure
-from slotwise.processes.stopping import CENSUS, GRACE_S, boot_id, end_tree
+from slotwise.processes.stopping import CENSUS, GRACE_S, end_tree
 from slotwise.processes.tree import NO_TAG, Identity, read_process, read_tag
 
 READ_BYTES = 64 * 1024

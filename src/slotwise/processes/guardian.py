@@ -18,13 +18,31 @@ from slotwise.processes import tree
 from slotwise.processes.tree import NO_TAG, SERIAL_BITS, TAG_LIMIT, Identity
 
 
+def new_family() -> int:
+    """What the tags of one supervisor start with. With a serial number it still fits a limit."""
+    return 1 << 37 | secrets.randbits(37)
+
+
+def start_guardian(family: int, spared_session: int) -> subprocess.Popen[bytes]:
+    """It kills the family's trees when its standard input closes."""
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", tree.__file__, str(family), str(spared_session)],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+    )
+
+
 class Guardian:
     def __init__(self) -> None:
         self._begin()
         os.register_at_fork(after_in_child=self._disown)
 
     def _begin(self) -> None:
-        self._family = 1 << 37 | secrets.randbits(37)
+        self._family = new_family()
         self._serials = itertools.count()
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -69,15 +87,7 @@ class Guardian:
         # When PID 1 ends, the kernel kills its whole namespace.
         if os.getpid() == 1 or (self._process is not None and self._process.poll() is None):
             return
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", tree.__file__, str(self._family), str(os.getsid(0))],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            cwd="/",
-            start_new_session=True,
-        )
+        self._process = start_guardian(self._family, os.getsid(0))
 
 
 GUARDIAN = Guardian()

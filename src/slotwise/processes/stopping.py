@@ -1,15 +1,14 @@
 """Ends a whole process tree: SIGTERM, a grace period, SIGKILL."""
 
 import asyncio
-import functools
 import os
 import signal
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
+from slotwise.ledger.identity import boot_id
 from slotwise.processes.tree import Identity, Process, ProcessTable, send
 
 GRACE_S = 5.0
@@ -41,14 +40,6 @@ class Census:
 
 
 CENSUS = Census()
-
-
-@functools.cache
-def boot_id() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
 
 
 async def end_tree(identity: Identity, kill_at: Callable[[], float], *, recent: bool) -> bool:

@@ -14,6 +14,7 @@ from slotwise.limits import ID_BYTES
 from slotwise.runners.facts import Facts, facts_of
 from slotwise.runners.memory import Estimate, fit
 from slotwise.runners.models.weights import Weights
+from slotwise.runners.names import loose_name
 from slotwise.runners.options import with_defaults
 from slotwise.runners.plan import Placement
 from slotwise.runners.settings import QUEUE_FIELDS, ModelSettings, RunnerSettings
@@ -139,16 +140,15 @@ class Catalogue:
                 if other is not model:
                     raise InvalidInput(f"the alias {alias!r} of {model.name} already names {other.name}")
                 self._exact[alias] = model, priority
-        self._loose = {_loose(name): (m, None) for m in self.models.values() for name in m.other_names} | {
-            _loose(name): found for name, found in reversed(self._exact.items())
-        }
+        unlisted = [(name, (model, None)) for model in self.models.values() for name in model.other_names]
+        self._loose = {loose_name(name): found for name, found in [*unlisted, *reversed(self._exact.items())]}
         self._globs = sorted(filter(_is_glob, self._exact), key=len, reverse=True)
 
     def list(self) -> builtins.list[Model]:
         return list(self.models.values())
 
     def find(self, name: str) -> tuple[Model, str | None] | None:
-        if found := self._exact.get(name) or self._loose.get(_loose(name)):
+        if found := self._exact.get(name) or self._loose.get(loose_name(name)):
             return found
         matching = (
             glob for glob in self._globs if fnmatch.fnmatchcase(name[:ID_BYTES].lower(), glob.lower())
@@ -171,7 +171,3 @@ class Catalogue:
 
 def _is_glob(alias: str) -> bool:
     return any(character in alias for character in "*?[")
-
-
-def _loose(name: str) -> str:
-    return name.lower().removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")

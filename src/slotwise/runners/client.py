@@ -5,6 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "n_predict")
+"""A request's names for the length of its reply, of which the first that is given counts."""
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Features:
@@ -16,10 +19,6 @@ class Features:
     """A prompt that loses its slot is kept in RAM, as on llama-server."""
     tokenize: bool = False
     """`/tokenize` and `/apply-template` exist."""
-    tools: bool = False
-    vision: bool = False
-    embeddings: bool = False
-    reranking: bool = False
 
 
 class RunnerReply(ABC):

@@ -10,7 +10,7 @@ from slotwise.runners.client import RunnerClient
 from slotwise.runners.plan import INTERACTIVE, PLAIN
 
 
-class Gate:
+class ModelGate:
     """Lets requests through to a client while it is open, and counts them. `changed` hears of every move."""
 
     def __init__(self, changed: Callable[[], None]) -> None:
@@ -51,7 +51,7 @@ class Gate:
         waiters, self._waiters = self._waiters, {}
         for waiter in waiters:
             if not waiter.done():
-                waiter.set_exception(_copy(error))
+                waiter.set_exception(error.copy())
 
     def add(self, demand: "Demand") -> None:
         self._by_rank[demand.rank][demand] = None
@@ -94,7 +94,7 @@ class Demand:
 
     __slots__ = ("_gate", "failure", "keep_alive_s", "rank", "since_s")
 
-    def __init__(self, gate: Gate, rank: int, keep_alive_s: float | None) -> None:
+    def __init__(self, gate: ModelGate, rank: int, keep_alive_s: float | None) -> None:
         self._gate = gate
         self.rank = rank
         self.keep_alive_s = keep_alive_s
@@ -116,19 +116,14 @@ class Demand:
 class _Use:
     __slots__ = ("_demand", "_gate")
 
-    def __init__(self, demand: Demand, gate: Gate) -> None:
+    def __init__(self, demand: Demand, gate: ModelGate) -> None:
         self._demand = demand
         self._gate = gate
 
     async def __aenter__(self) -> RunnerClient:
         if self._demand.failure is not None:
-            raise _copy(self._demand.failure)
+            raise self._demand.failure.copy()
         return await self._gate.enter()
 
     async def __aexit__(self, *_: object) -> None:
         self._gate.leave()
-
-
-def _copy(error: SlotwiseError) -> SlotwiseError:
-    """An exception gathers a traceback wherever it is raised, so each waiter gets its own."""
-    return type(error)(error.message, code=error.code)

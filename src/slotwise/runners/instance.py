@@ -1,14 +1,14 @@
 """One runner: a process, the model it was started for, and the client that reaches it."""
 
 import asyncio
-import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 from slotwise.errors import RunnerError
-from slotwise.processes import Child, describe_exit
+from slotwise.ledger.clock import now_ms
+from slotwise.processes.child import Child, describe_exit
 from slotwise.runners.client import RunnerClient
 from slotwise.runners.settings import LoadOptions
 
@@ -36,10 +36,6 @@ TRANSITIONS: dict[RunnerStatus, set[RunnerStatus]] = {
     _S.ERROR: set(),
     _S.STOPPED: set(),
 }
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 @dataclass(kw_only=True, eq=False)
@@ -102,7 +98,9 @@ class RunnerInstance:
             except TimeoutError:
                 if self.process.returncode is not None:
                     what = describe_exit(self.process.returncode)
-        return RunnerError(f"the runner of {self.model} {what}", code="runner_lost")
+        # The first line only: the rest is the runner's log, which may hold other people's prompts.
+        known = self.error and self.error.partition("\n")[0]
+        return RunnerError(known or f"the runner of {self.model} {what}", code="runner_lost")
 
     def to_wire(self) -> dict[str, Any]:
         return {

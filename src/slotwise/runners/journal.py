@@ -4,10 +4,10 @@ from collections import deque
 
 from slotwise import limits
 from slotwise.errors import RunnerError
-from slotwise.processes import Stream, describe_exit
+from slotwise.processes.child import Stream, describe_exit
 from slotwise.runners.instance import RunnerInstance
 from slotwise.runners.manager import RunnerManager
-from slotwise.telemetry import Telemetry
+from slotwise.telemetry.service import Telemetry
 from slotwise.telemetry.writer import Writer
 
 SCOPE = "runners"

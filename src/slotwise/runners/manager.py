@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -10,26 +9,27 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from slotwise.errors import Conflict, InvalidInput, RunnerError
-from slotwise.processes import Child, Stream, describe_exit, spawn
+from slotwise.ledger.clock import now_ms
+from slotwise.processes.child import Child, Stream, StrPath, describe_exit, spawn
 from slotwise.runners.backends.base import Backend, Launch, find_executable, runner_environment
 from slotwise.runners.backends.llama_server import LlamaServer
 from slotwise.runners.backends.ollama import OllamaRunner
-from slotwise.runners.instance import RunnerInstance, RunnerStatus, now_ms
-from slotwise.runners.models.weights import Weights, open_weights
+from slotwise.runners.instance import RunnerInstance, RunnerStatus
+from slotwise.runners.models.weights import Weights, open_weights, parts_of
 from slotwise.runners.names import file_model_name
 from slotwise.runners.options import complete_options, parse_settings
 from slotwise.runners.progress import OnProgress, ignore_progress
 from slotwise.runners.settings import LoadOptions, LocalBackend, RunnerSettings
 from slotwise.runners.system import SystemInfo, read_system
+from slotwise.runners.watchdog import until_hung
 
 BACKENDS: dict[str, type[Backend]] = {"llama-server": LlamaServer, "ollama": OllamaRunner}
 
 Event = Literal["spawning", "launched", "loading", "loaded", "exit", "error", "killed", "output"]
 Listener = Callable[..., object]
 """Called with the instance, and then `exit`'s return code, `error`'s error or `output`'s stream and bytes."""
-StrPath = str | os.PathLike[str]
 
-log = logging.getLogger("slotwise.runners")
+logger = logging.getLogger(__name__)
 
 
 class RunnerManager:
@@ -140,8 +140,8 @@ class RunnerManager:
         return [runner.instance for runner in self._runners.values()]
 
     def find_by_model(self, model_path: StrPath) -> RunnerInstance | None:
-        """Takes any path to the file, or the model's name or alias."""
-        path = Path(model_path).expanduser().resolve()
+        """Takes any path to the file or to one of its parts, or the model's name or alias."""
+        path = parts_of(Path(model_path).expanduser())[0].resolve()
         for instance in self.get_all():
             names = [instance.model, *(instance.options.alias_priorities() if instance.options else ())]
             if not instance.ended and (instance.model_path.resolve() == path or model_path in names):
@@ -178,7 +178,7 @@ class RunnerManager:
             try:
                 listener(instance, *details)
             except Exception:
-                log.exception("A listener for the %s event failed", event)
+                logger.exception("A listener for the %s event failed", event)
 
     async def _load(
         self, runner: Backend, weights: Weights, options: LoadOptions, shares: Mapping[str, int]
@@ -223,7 +223,11 @@ class RunnerManager:
             self._emit("error", instance, RunnerError(instance.error))
 
     async def _watch(self, runner: Backend, process: Child) -> None:
-        returncode = await process.wait()
+        watchdog = asyncio.create_task(self._end_if_hung(runner, process))
+        try:
+            returncode = await process.wait()
+        finally:
+            watchdog.cancel()
         when = " while loading" if runner.instance.status is RunnerStatus.LOADING else ""
         self._fail(runner.instance, describe_exit(returncode) + when)
         try:
@@ -231,6 +235,10 @@ class RunnerManager:
             await self._forget(runner)
         finally:
             del self._watchers[runner.instance.id]
+
+    async def _end_if_hung(self, runner: Backend, process: Child) -> None:
+        self._fail(runner.instance, await until_hung(runner, process, self.settings.hang_timeout))
+        await process.stop(0)
 
     async def _end(self, runner: Backend, grace_s: float) -> None:
         if runner.step is not None:

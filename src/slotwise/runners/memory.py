@@ -49,9 +49,8 @@ class Estimate:
     weights_bytes: int
     kv_cache_bytes: int
     overhead_bytes: int
-    prompt_cache_bytes: int
-    """A ceiling that fills with use. The plan sets it aside from the start."""
     need: Need
+    """With the prompt cache, a ceiling that fills with use but is set aside from the start."""
 
     @property
     def loaded_bytes(self) -> int:
@@ -140,7 +139,7 @@ def estimate(weights: Weights, settings: ModelSettings, gpu_layers: int = 0) -> 
         need = Need(ram_bytes=ram_bytes + cache_bytes, gpu_bytes=gpu_bytes, per_gpu_bytes=per_gpu_bytes)
     else:
         need = Need(gpu_bytes=settings.memory) if gpu_layers else Need(ram_bytes=settings.memory)
-    return Estimate(weights_bytes, sum(kv_cache), overhead_bytes, cache_bytes, need)
+    return Estimate(weights_bytes, sum(kv_cache), overhead_bytes, need)
 
 
 def _pools(settings: ModelSettings) -> bool:

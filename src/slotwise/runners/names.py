@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from slotwise.errors import InvalidInput
+
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,95}"
 _REPOSITORY = re.compile(rf"(?:(?:https://)?(?:hf|huggingface)\.co/)?({_WORD}/{_WORD})/?(?::({_WORD}))?")
 SPLIT_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -16,6 +18,10 @@ class Repository(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.id}:{self.quant}" if self.quant else self.id
+
+    def is_named_by(self, source: str | None) -> bool:
+        other = parse_repository(source or "")
+        return other is not None and str(other).lower() == str(self).lower()
 
     @property
     def model_name(self) -> str:
@@ -29,6 +35,14 @@ def parse_repository(source: str) -> Repository | None:
     if match is None or ".." in match[1] or match[1].lower().endswith(".gguf"):
         return None
     return Repository(match[1], None if match[2] == "latest" else match[2])
+
+
+def require_repository(source: str) -> Repository:
+    if (repository := parse_repository(source)) is None:
+        raise InvalidInput(
+            f"{source[:200]!r} is not a Hugging Face repository: write it as OWNER/NAME[:QUANT]"
+        )
+    return repository
 
 
 def locate(source: str, base: Path) -> str:
@@ -45,6 +59,11 @@ def model_name(source: str) -> str:
     """The short name for a source that `locate` returned."""
     repository = parse_repository(source)
     return repository.model_name if repository else file_model_name(Path(source))
+
+
+def loose_name(name: str) -> str:
+    """Without what does not tell two models apart."""
+    return name.lower().removeprefix("hf.co/").removeprefix("huggingface.co/").removesuffix(":latest")
 
 
 def default_ollama_store() -> Path:

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import asdict, replace
 
-from slotwise.errors import InvalidInput
 from slotwise.runners.memory import describe_machine, fit
 from slotwise.runners.models.weights import Weights
 from slotwise.runners.settings import LoadOptions, ModelSettings, RunnerSettings
 from slotwise.runners.system import default_threads, read_system
+from slotwise.structs import convert
 from slotwise.units import Bytes, Seconds, parse_duration, parse_size
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -25,12 +25,7 @@ def parse_settings(base: S, fields: dict[str, Any]) -> S:
         return base
     if isinstance(fields.get("executable"), Path):
         fields = fields | {"executable": str(fields["executable"])}
-    try:
-        return msgspec.convert(
-            asdict(base) | fields, type(base), dec_hook=lambda kind, raw: _PARSERS[kind](raw)
-        )
-    except msgspec.ValidationError as error:
-        raise InvalidInput(str(error).replace("`$.", "`")) from None
+    return convert(asdict(base) | fields, type(base), lambda kind, raw: _PARSERS[kind](raw))
 
 
 def with_defaults(weights: Weights, options: L, runners: RunnerSettings) -> L:

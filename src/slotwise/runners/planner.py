@@ -22,13 +22,13 @@ from slotwise.runners.plan import (
     make_plan,
     place,
 )
-from slotwise.runners.reservation import Claim, Reservation, reservation_need
+from slotwise.runners.reservation import Reservation, ReservationRequest, reservation_need
 from slotwise.runners.residency import Phase, Residency
 from slotwise.units import format_size
 
 LONGEST_SLEEP_S = 3600
 
-log = logging.getLogger("slotwise.runners")
+logger = logging.getLogger(__name__)
 
 
 class Planner:
@@ -37,7 +37,7 @@ class Planner:
     def __init__(self, preempt: Callable[[str], None], vacated: Callable[[str], None]) -> None:
         self.machine: Placement = {RAM: 0}
         self.residencies: dict[str, Residency] = {}
-        self.claims: dict[str, Claim] = {}
+        self.reservations: dict[str, ReservationRequest] = {}
         self._preempt = preempt
         self._vacated = vacated
         self._loop = asyncio.get_running_loop()
@@ -91,13 +91,13 @@ class Planner:
         need = reservation_need(size_bytes, self.machine)
         self.check_room("the reservation", need)
         name = f"\0reservation {next(self._serials)}"  # No model's name can hold a NUL.
-        claim = self.claims[name] = Claim(Want(name, need, PLAIN, time.monotonic()))
+        request = self.reservations[name] = ReservationRequest(Want(name, need, PLAIN, time.monotonic()))
         try:
             self.review()
-            await claim.granted.wait()
-            yield claim.reservation()
+            await request.granted.wait()
+            yield request.reservation()
         finally:
-            del self.claims[name]
+            del self.reservations[name]
             self.review()
 
     def close(self) -> None:
@@ -120,17 +120,19 @@ class Planner:
         models = [
             resident for residency in self.residencies.values() if (resident := residency.as_resident())
         ]
-        return models + [Resident(n, c.placement, fixed=True) for n, c in self.claims.items() if c.placement]
+        return models + [
+            Resident(n, r.placement, fixed=True) for n, r in self.reservations.items() if r.placement
+        ]
 
     def _wants(self, now_s: float) -> list[Want]:
-        wants = [claim.want for claim in self.claims.values() if claim.placement is None]
+        wants = [request.want for request in self.reservations.values() if request.placement is None]
         for residency in self.residencies.values():
             if want := residency.as_want(now_s):
                 try:
                     self.check_room(want.name, want.need)
                     wants.append(want)
                 except Unavailable as error:
-                    log.warning("%s", error.message)
+                    logger.warning("%s", error.message)
                     residency.wanted_unasked = False
                     residency.gate.fail(error)
         return wants
@@ -142,9 +144,9 @@ class Planner:
         plan = make_plan(self.machine, self._residents(), wants, now_s)
         self._contended = len(wants) > len(plan.start)
         for name, placement in plan.start.items():
-            if claim := self.claims.get(name):
-                claim.placement = placement
-                claim.granted.set()
+            if request := self.reservations.get(name):
+                request.placement = placement
+                request.granted.set()
             else:
                 self.residencies[name].start(placement, machine_has_gpus=bool(gpus_of(self.machine)))
         urgent = {name for name, is_urgent in plan.evict.items() if is_urgent}

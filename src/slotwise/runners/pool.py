@@ -16,25 +16,27 @@ from typing import Any, Protocol, Unpack
 from msgspec.structs import replace
 
 from slotwise.admission.types import ResourceOptions
-from slotwise.errors import InvalidInput, NotFound, SlotwiseError, Unavailable
+from slotwise.errors import Conflict, InvalidInput, NotFound, SlotwiseError, Unavailable
+from slotwise.ledger.clock import now_ms
+from slotwise.runners import models_file
 from slotwise.runners.catalogue import Catalogue, Model, make_model
 from slotwise.runners.demand import Demand
-from slotwise.runners.instance import RunnerInstance, now_ms
+from slotwise.runners.instance import RunnerInstance
 from slotwise.runners.manager import RunnerManager
 from slotwise.runners.memory import describe_machine
 from slotwise.runners.models import cache
+from slotwise.runners.names import parse_repository, require_repository
 from slotwise.runners.plan import PLAIN, Placement, gpus_of
 from slotwise.runners.planner import Planner
 from slotwise.runners.progress import OnProgress, ignore_progress
-from slotwise.runners.records import read_records, record_pull, update_records
 from slotwise.runners.reservation import Reservation
 from slotwise.runners.residency import Phase, Residency
 from slotwise.runners.settings import ModelSettings, RunnerSettings
-from slotwise.runners.sources import gather_entries, is_from, require_repository
+from slotwise.runners.sources import gather_entries
 from slotwise.runners.system import SystemInfo, read_system
 from slotwise.runners.upstreams import Upstreams
 
-log = logging.getLogger("slotwise.runners")
+logger = logging.getLogger(__name__)
 
 
 class Resources(Protocol):
@@ -98,16 +100,12 @@ class ModelPool:
     def catalogue(self) -> Catalogue:
         return self._catalogue
 
-    def catalogue_for(self, grant: object, /) -> Catalogue:
-        """A pool's models serve every tenant."""
-        return self._catalogue
-
     def resolve(self, name: str) -> tuple[Model, str | None]:
         """The model, and the priority that the alias carries, written as in `X-Slotwise-Priority`."""
         return self._catalogue.resolve(name)
 
     def list(self) -> builtins.list[Model]:
-        return list(self._catalogue.models.values())
+        return self._catalogue.list()
 
     def loaded(self) -> builtins.list[Loaded]:
         """The models that have a runner, also while it loads."""
@@ -148,6 +146,10 @@ class ModelPool:
             if residency.task is not None:
                 await asyncio.wait([residency.task])
 
+    # These three make a pool a `ModelSupply` by itself, without workers.
+    def catalogue_for(self, grant: object, /) -> Catalogue:
+        return self._catalogue
+
     async def warm(self, model: Model, rank: int, keep_alive: float | None, /) -> None:
         await self.load(model.name, keep_alive, rank)
 
@@ -161,13 +163,23 @@ class ModelPool:
         repository = require_repository(source)
         await cache.fetch(repository, progress, refresh=refresh)
         await self.manager.find_runner(progress=progress)
-        await record_pull(self._data_dir, str(repository))
+        await models_file.add_pull(self._data_dir, repository)
         async with self._configuring:
             await self._configure(self.manager.settings, self._configured, self._reserved_names, progress)
         for model in self.list():
-            if is_from(model.settings, repository):
+            if repository.is_named_by(model.settings.source):
                 return model
         raise Unavailable(f"{repository} was pulled, but its name is taken: give it one in the configuration")
+
+    async def remove(self, name: str) -> None:
+        """Undoes a pull, also one whose files have gone from the cache."""
+        async with self._configuring:
+            if found := self._catalogue.find(name):
+                name = self._source_to_remove(found[0])
+            repository = await models_file.remove_pull(self._data_dir, name)
+            await self._configure(self.manager.settings, self._configured, self._reserved_names)
+            if not any(repository.is_named_by(model.settings.source) for model in self.list()):
+                await cache.discard(repository)
 
     def reserve_gpu(
         self, size_bytes: int | None = None
@@ -192,10 +204,10 @@ class ModelPool:
         runners: RunnerSettings,
         models: Mapping[str, ModelSettings],
         reserved_names: frozenset[str],
-        progress: OnProgress,
+        progress: OnProgress = ignore_progress,
     ) -> None:
-        records = read_records(self._data_dir)
-        entries = await gather_entries(runners, models, records.pulled, progress)
+        stored = models_file.read(self._data_dir)
+        entries = await gather_entries(runners, models, stored.repositories(), progress)
         if taken := reserved_names.intersection(entry.name for entry in entries):
             raise InvalidInput(f"{min(taken)!r} names both a model and a [resources] table: rename one")
         machine = await self._describe_machine(runners)
@@ -209,9 +221,9 @@ class ModelPool:
             if backend != "openai":
                 await finder.find_runner(backend, executable)
 
-        names = tuple(dict.fromkeys([*records.resources, *catalogue.models]))
-        if names != records.resources:
-            await update_records(self._data_dir, lambda stored: replace(stored, resources=names))
+        names = tuple(dict.fromkeys([*stored.resources, *catalogue.models]))
+        if names != stored.resources:
+            await models_file.update(self._data_dir, lambda now: replace(now, resources=names))
         register = self._scheduler.register_resource
         await asyncio.gather(
             *(register(name, **model.resource()) for name, model in catalogue.models.items())
@@ -222,6 +234,17 @@ class ModelPool:
         self.on_changed()
         for name in set(names) - {*catalogue.models, *self.planner.residencies, *self._upstreams.gates}:
             await self._delete_resource(name)
+
+    def _source_to_remove(self, model: Model) -> str:
+        source = model.settings.source
+        if model.name in self._configured or source is None or not parse_repository(source):
+            raise Conflict(
+                f"model {model.name!r} comes from the server's configuration or arguments: take it out there",
+                code="model_configured",
+            )
+        if self.planner.residencies[model.name].gate.demands:
+            raise Conflict(f"model {model.name!r} has requests: wait for their end", code="model_in_use")
+        return source
 
     async def _describe_machine(self, runners: RunnerSettings) -> Placement:
         # What is free on a GPU is ours to plan with only while nothing of ours is on it.
@@ -256,11 +279,12 @@ class ModelPool:
                 if name not in self._reserved_names:
                     await self._scheduler.delete_resource(name)
         except SlotwiseError as error:
-            log.warning("The resource of the removed model %r stays for now: %s", name, error.message)
+            logger.warning("The resource of the removed model %r stays for now: %s", name, error.message)
         else:
             self.on_changed()
-            await update_records(
-                self._data_dir, lambda r: replace(r, resources=tuple(n for n in r.resources if n != name))
+            await models_file.update(
+                self._data_dir,
+                lambda now: replace(now, resources=tuple(n for n in now.resources if n != name)),
             )
 
     def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
@@ -271,7 +295,7 @@ class ModelPool:
     def _finished(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
-            log.warning("The scheduler did not take a change to a model: %s", error)
+            logger.warning("The scheduler did not take a change to a model: %s", error)
 
 
 def _loaded(residency: Residency, instance: RunnerInstance) -> Loaded:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from slotwise.printable import printable
 from slotwise.units import format_size
 
 REPORT_EVERY_S = 0.1
@@ -46,11 +47,7 @@ def show_progress() -> Iterator[OnProgress]:
     """Writes to standard error: bars on a terminal, and a line now and then anywhere else."""
     with contextlib.ExitStack() as stack:
         show = _bars(stack) if sys.stderr.isatty() else _lines()
-        yield lambda step: show(msgspec.structs.replace(step, status=_printable(step.status)))
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else "?" for character in text)
+        yield lambda step: show(msgspec.structs.replace(step, status=printable(step.status)))
 
 
 def _lines() -> OnProgress:

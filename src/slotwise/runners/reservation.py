@@ -19,7 +19,7 @@ class Reservation:
 
 
 @dataclass(slots=True, eq=False)
-class Claim:
+class ReservationRequest:
     """A reservation as the plan sees it, while it waits and once it is granted."""
 
     want: Want

@@ -18,7 +18,7 @@ from typing import Any
 
 from slotwise.errors import RunnerError, SlotwiseError
 from slotwise.runners.catalogue import Model
-from slotwise.runners.demand import Gate
+from slotwise.runners.demand import ModelGate
 from slotwise.runners.instance import RunnerInstance
 from slotwise.runners.manager import RunnerManager
 from slotwise.runners.plan import INTERACTIVE, SPARE, Placement, Resident, Want, gpus_of
@@ -30,7 +30,7 @@ MIN_RESIDENCY_S = 2.0
 RESIDENCY_PER_LOAD = 4  # So that loading takes at most a fifth of the time when models take turns.
 LONGEST_RESIDENCY_S = 60.0
 
-log = logging.getLogger("slotwise.runners")
+logger = logging.getLogger(__name__)
 
 
 class Phase(Enum):
@@ -43,7 +43,7 @@ class Phase(Enum):
 class Residency:
     def __init__(self, model: Model, manager: RunnerManager, changed: Callable[["Residency"], None]) -> None:
         self.model = model
-        self.gate = Gate(lambda: changed(self))
+        self.gate = ModelGate(lambda: changed(self))
         self.phase = Phase.UNLOADED
         self.instance: RunnerInstance | None = None
         self.placement: Placement = {}
@@ -185,7 +185,9 @@ class Residency:
             raise
         assert instance.process is not None
         now_s = time.monotonic()
-        log.info("Loaded %s in %.1f s (%s, pid %d)", model.name, now_s - began_s, instance.id, instance.pid)
+        logger.info(
+            "Loaded %s in %.1f s (%s, pid %d)", model.name, now_s - began_s, instance.id, instance.pid
+        )
         if self.phase is Phase.LOADING:
             self.phase, self.wanted_unasked = Phase.SERVING, False
             self._protected_until_s = now_s + self._residency_s(load_s=now_s - began_s)
@@ -208,11 +210,11 @@ class Residency:
                 self._backoff_s = FIRST_BACKOFF_S
         else:
             if not isinstance(error, SlotwiseError):
-                log.error("Loading %s failed", self.model.name, exc_info=error)
+                logger.error("Loading %s failed", self.model.name, exc_info=error)
             reason = str(error)
             self.gate.fail(RunnerError(reason, code="load_failed"))
             self.wanted_unasked = self.model.settings.pinned
         # The first line only: the rest is the runner's log, which may hold prompts.
-        log.warning("%s", reason.partition("\n")[0])
+        logger.warning("%s", reason.partition("\n")[0])
         self._retry_at_s = time.monotonic() + self._backoff_s
         self._backoff_s = min(2 * self._backoff_s, LONGEST_BACKOFF_S)

@@ -8,15 +8,13 @@ import msgspec
 from msgspec import Meta
 
 from slotwise import limits
-from slotwise.admission.types import Name, Policy, Weight
+from slotwise.admission.priorities import parse_priority
+from slotwise.admission.types import Count, Name, Policy, Positive, Weight
 from slotwise.errors import InvalidInput
 from slotwise.units import Bytes, Seconds
 
 LocalBackend = Literal["llama-server", "ollama"]
 KvCacheType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
-Positive = Annotated[int, Meta(ge=1)]
-Count = Annotated[int, Meta(ge=0)]
-PRIORITY_CLASSES = ("interactive", "verification", "batch")
 
 
 class RunnerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -30,6 +28,8 @@ class RunnerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     min_residency: Seconds | None = None
     """How long a busy model keeps its place. By default, long enough to be worth its loading time."""
     load_timeout: Seconds = Seconds(300)
+    hang_timeout: Seconds = Seconds(300)
+    """How long a runner that has requests may show no sign of life."""
     stop_grace: Seconds = Seconds(3)
     num_threads: Positive | None = None
     gpu_lib_paths: tuple[Path, ...] = ()
@@ -38,8 +38,8 @@ class RunnerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """Serve the models of this Ollama store too, as `--from-ollama` does."""
 
     def __post_init__(self) -> None:
-        if self.load_timeout <= 0:
-            raise InvalidInput("load_timeout must be above zero")
+        if self.load_timeout <= 0 or self.hang_timeout <= 0:
+            raise InvalidInput("load_timeout and hang_timeout must be above zero")
         if self.stop_grace < 0 or (self.min_residency or 0) < 0:
             raise InvalidInput("stop_grace and min_residency cannot be negative")
 
@@ -82,14 +82,9 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
             raise InvalidInput(f'kv_cache_type = "{self.kv_cache_type}" needs flash_attention')
         for alias, priority in self.alias_priorities().items():
             if not alias:
-                raise InvalidInput("an alias cannot be empty")
-            if not (
-                priority is None or priority in PRIORITY_CLASSES or priority.removeprefix("-").isdecimal()
-            ):
-                raise InvalidInput(
-                    f"alias {alias!r} has the priority {priority!r}: "
-                    f"use {', '.join(PRIORITY_CLASSES)} or an integer"
-                )
+                raise InvalidInput("aliases: one is empty")
+            if priority is not None:
+                parse_priority(priority, f"aliases: the priority of {alias!r}")
 
     def alias_priorities(self) -> dict[str, str | None]:
         """Each alias with its priority, written as in the `X-Slotwise-Priority` header."""
@@ -130,9 +125,10 @@ class ModelSettings(LoadOptions, frozen=True, kw_only=True, forbid_unknown_field
         if (self.reserved_slots or 0) > self.parallel:
             raise InvalidInput(f"reserved_slots ({self.reserved_slots}) is above parallel ({self.parallel})")
         if self.backend == "openai":
-            url = urlsplit(self.base_url or "")
-            if url.scheme not in ("http", "https") or not url.hostname:
-                raise InvalidInput('backend = "openai" needs a base_url such as "http://127.0.0.1:8000/v1"')
+            if not _is_web_address(self.base_url or ""):
+                raise InvalidInput(
+                    'base_url must be such as "http://127.0.0.1:8000/v1" for backend = "openai"'
+                )
             if self.source is not None:
                 raise InvalidInput('backend = "openai" takes no source: name the model in upstream_model')
         elif self.base_url or self.api_key_env or self.upstream_model:
@@ -143,6 +139,14 @@ class ModelSettings(LoadOptions, frozen=True, kw_only=True, forbid_unknown_field
             raise InvalidInput(
                 f"parallel is {self.parallel}; a runner has at most {limits.LOCAL_PARALLEL} slots"
             )
+
+
+def _is_web_address(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
 
 
 QUEUE_FIELDS = ("reserved_slots", "fairness", "weights", "max_per_agent", "max_per_grant", "max_queue")

@@ -15,19 +15,14 @@ from slotwise.runners.names import Repository, parse_repository
 from slotwise.runners.progress import OnProgress
 from slotwise.runners.settings import ModelSettings, RunnerSettings
 
-log = logging.getLogger("slotwise.runners")
-
-
-def require_repository(source: str) -> Repository:
-    if (repository := parse_repository(source)) is None:
-        raise InvalidInput(
-            f"{source[:200]!r} is not a Hugging Face repository: write it as OWNER/NAME[:QUANT]"
-        )
-    return repository
+logger = logging.getLogger(__name__)
 
 
 async def gather_entries(
-    runners: RunnerSettings, models: Mapping[str, ModelSettings], pulled: Iterable[str], progress: OnProgress
+    runners: RunnerSettings,
+    models: Mapping[str, ModelSettings],
+    pulled: Iterable[Repository],
+    progress: OnProgress,
 ) -> list[Entry]:
     """Of two models with one name, the one that was named outright wins over one that was come across."""
     named: dict[str, Entry] = {}
@@ -43,7 +38,9 @@ async def gather_entries(
             weights = await _fetch(repository, settings, progress)
             named[name] = Entry(name, settings, weights, (str(repository), repository.id))
         elif (path := Path(settings.source)).is_dir():
-            found = await asyncio.to_thread(scan_folder, path)
+            found, problems = await asyncio.to_thread(scan_folder, path)
+            for problem in problems:
+                logger.warning("Skipped a model: %r", problem)
             come_across += [
                 Entry(n, settings, w, (name,) if len(found) == 1 else ()) for n, w in found.items()
             ]
@@ -58,12 +55,12 @@ async def gather_entries(
     aliases = {alias for settings in models.values() for alias in settings.alias_priorities()}
     for entry in come_across:
         if entry.name in aliases or entries.setdefault(entry.name, entry) is not entry:
-            log.warning("Skipped %r: another model is named %r", entry.settings.source, entry.name)
-    for repository in filter(None, map(parse_repository, pulled)):
-        if any(is_from(entry.settings, repository) for entry in entries.values()):
+            logger.warning("Skipped %r: another model is named %r", entry.settings.source, entry.name)
+    for repository in pulled:
+        if any(repository.is_named_by(entry.settings.source) for entry in entries.values()):
             continue
         if (stored := await asyncio.to_thread(cache.cached, repository)) is None:
-            log.warning("%s is no longer in the cache: pull it again to serve it", repository)
+            logger.warning("%s is no longer in the cache: pull it again to serve it", repository)
             continue
         taken = repository.model_name in entries or repository.model_name in aliases
         name = str(repository) if taken else repository.model_name
@@ -71,10 +68,6 @@ async def gather_entries(
             name, Entry(name, ModelSettings(source=str(repository)), stored, (str(repository), repository.id))
         )
     return list(entries.values())
-
-
-def is_from(settings: ModelSettings, repository: Repository) -> bool:
-    return str(parse_repository(settings.source or "")).lower() == str(repository).lower()
 
 
 async def _fetch(repository: Repository, settings: ModelSettings, progress: OnProgress) -> Weights:

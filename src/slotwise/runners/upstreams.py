@@ -5,14 +5,14 @@ import functools
 
 from slotwise.runners.backends.openai import OpenAIClient
 from slotwise.runners.catalogue import Model
-from slotwise.runners.demand import Gate
+from slotwise.runners.demand import ModelGate
 
 
 class Upstreams:
     def __init__(self) -> None:
-        self.gates: dict[str, Gate] = {}
+        self.gates: dict[str, ModelGate] = {}
         self._keys: dict[str, object] = {}
-        self._outdated: list[Gate] = []
+        self._outdated: list[ModelGate] = []
         self._closing: set[asyncio.Task[None]] = set()
 
     def switch_to(self, models: dict[str, Model]) -> None:
@@ -24,14 +24,14 @@ class Upstreams:
                 gate.changed = functools.partial(self._close_if_unused, gate)
                 gate.changed()
         for name in models.keys() - self.gates.keys():
-            self.gates[name], self._keys[name] = Gate(lambda: None), models[name].launch_key
+            self.gates[name], self._keys[name] = ModelGate(lambda: None), models[name].launch_key
             self.gates[name].open(OpenAIClient(name, models[name].settings))
 
     async def close(self) -> None:
         clients = [gate.client for gate in (*self.gates.values(), *self._outdated) if gate.client]
         await asyncio.gather(*(client.close() for client in clients), *self._closing)
 
-    def _close_if_unused(self, gate: Gate) -> None:
+    def _close_if_unused(self, gate: ModelGate) -> None:
         if not gate.demands and gate.client is not None and gate in self._outdated:
             self._outdated.remove(gate)
             task = asyncio.create_task(gate.client.close())

@@ -5,7 +5,7 @@ from typing import Final
 
 from aiohttp import web
 
-from slotwise.auth import Grant
+from slotwise.auth.grant import Grant
 from slotwise.core.caller import ANONYMOUS, Caller
 from slotwise.server import gate
 from slotwise.server.gate import Need
@@ -75,6 +75,8 @@ _ROUTES_BY_NEED: Final = {
         "GET /v1/runners/{}/logs",
         "GET /v1/system",
         "POST /v1/models/pull",
+        "DELETE /v1/models/{}",
+        "DELETE /api/delete",
         "POST /v1/grants/rotate",
     ],
     gate.RESERVE: ["GET /v1/system/reserve"],

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Final
 
 from aiohttp import WSCloseCode, WSMsgType, hdrs, web
-from aiohttp.abc import AbstractAccessLogger
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
@@ -22,12 +21,6 @@ from slotwise.server.replies import TooSlow, error_reply
 from slotwise.server.request_ids import request_id
 
 logger = logging.getLogger(__name__)
-access_logger = logging.getLogger("slotwise.access")
-protocol_logger = logging.getLogger("slotwise.server.http")
-# Bytes that are not HTTP are the sender's fault, and aiohttp's report would quote them, secrets included.
-protocol_logger.addFilter(
-    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-)
 
 _API_KEY: Final = "X-Api-Key"
 _CLOSE_CODES: Final = {401: WSCloseCode.POLICY_VIOLATION, 503: WSCloseCode.GOING_AWAY}
@@ -54,16 +47,7 @@ async def start_app(
     for table in tables:
         app.add_routes(table)
     needs.update((route, need_of(route)) for route in app.router.routes())
-    runner = web.AppRunner(
-        app,
-        handler_cancellation=True,
-        access_log=access_logger if parts.config.server.access_log else None,
-        access_log_class=_AccessLog,
-        logger=protocol_logger,
-        shutdown_timeout=1.0,
-        # Counted until a whole head has come, so it also ends a connection that trickles one.
-        keepalive_timeout=limits.IDLE_CONNECTION_MS / 1000,
-    )
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1.0)
     await runner.setup()
     return runner
 
@@ -173,20 +157,3 @@ def _reply_for(request: web.Request, error: Exception) -> web.Response:
 
 def _log_defect(request: web.Request, error: Exception) -> None:
     logger.error("%s %s failed", request.method, request.rel_url.raw_path, exc_info=error)
-
-
-class _AccessLog(AbstractAccessLogger):
-    """Leaves out the query and the headers, which can hold secrets."""
-
-    def log(self, request: web.BaseRequest, response: web.StreamResponse, time: float) -> None:
-        call = {
-            "peer": request.remote or "-",
-            "method": request.method,
-            "path": request.rel_url.raw_path,
-            "status": response.status,
-            "duration_ms": round(time * 1000, 1),
-        }
-        admission_id = response.headers.get("X-Slotwise-Request-Id")
-        ids = {"request_id": request_id(request), "inference_request_id": admission_id}
-        tail = f" {admission_id}" if admission_id else ""
-        self.logger.info("%s %s %s %d %.1f ms%s", *call.values(), tail, extra={"fields": call | ids})

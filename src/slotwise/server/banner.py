@@ -4,18 +4,19 @@ import shlex
 import socket
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import orjson
 
 from slotwise import __version__
-from slotwise.auth import Subject, Terms, admin_token
 from slotwise.errors import StorageError
+from slotwise.paths import ADMIN_TOKEN_FILE
+from slotwise.server import sign_in
 from slotwise.server.parts import Parts
 from slotwise.server.sockets import Sockets
 
 NAMES_SHOWN = 8
-SIGN_IN_TTL_S = 3_600
 
 
 def banner(parts: Parts, sockets: Sockets) -> str:
@@ -24,7 +25,7 @@ def banner(parts: Parts, sockets: Sockets) -> str:
     chatty = next(
         (model for model in models if not (model.settings.embeddings or model.settings.reranking)), None
     )
-    token_path = config.data_dir / admin_token.FILE_NAME
+    token_path = config.data_dir / ADMIN_TOKEN_FILE
     curl = ["curl", shlex.quote(sockets.local_url + ("/v1/chat/completions" if chatty else "/v1/status"))]
     if needs_grant:
         curl.append(f'-H "Authorization: Bearer $(cat {shlex.quote(str(token_path))})"')
@@ -51,24 +52,20 @@ def banner(parts: Parts, sockets: Sockets) -> str:
 
 
 def _dashboard_link(parts: Parts, sockets: Sockets) -> str:
-    """A banner can end up in a log, so the grant in it is short-lived and never `admin.token`."""
+    """Output that is not a terminal is somebody's log, and gets no grant."""
     url = _browsable(sockets.listen_url)
-    if parts.gate.requires_grant and not sys.stdout.isatty():
-        return url
-    terms = Terms(subject=Subject("human", "dashboard"), capabilities=("admin",), ttl_seconds=SIGN_IN_TTL_S)
-    try:
-        # A browser keeps the fragment to itself: no proxy or access log sees it.
-        return f"{url}#grant={parts.authority.issue(terms).token}"
-    except StorageError:
-        return url
+    if sys.stdout.isatty():
+        with suppress(StorageError):
+            return sign_in.link(url, parts.authority.issue(sign_in.TERMS).token)
+    return f"{url}/ (`slotwise dashboard` prints a link that signs in)"
 
 
 def _browsable(listen_url: str) -> str:
     address = urlsplit(listen_url)
     if address.hostname in ("0.0.0.0", "::"):
         host = socket.gethostname() if address.scheme == "https" else "localhost"
-        return f"{address.scheme}://{host}:{address.port}/"
-    return f"{listen_url}/"
+        return f"{address.scheme}://{host}:{address.port}"
+    return listen_url
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,6 +1,5 @@
 """One server per data directory, and `server.json`, through which client commands find it."""
 
-import fcntl
 import os
 import socket
 from collections.abc import Iterator
@@ -10,33 +9,22 @@ from typing import Final
 
 import orjson
 
-from slotwise.auth.admin_token import write_private
-from slotwise.errors import Conflict, StorageError
+from slotwise import files
+from slotwise.errors import StorageError
+from slotwise.paths import ADDRESS_FILE, SERVER_LOCK_FILE, recorded_address
 from slotwise.server.sockets import BACKLOG, Sockets
 
-ADDRESS_FILE: Final = "server.json"
 LEADER_SOCKET: Final = "leader.sock"
 
 
 @contextmanager
 def claimed(data_dir: Path) -> Iterator[None]:
-    try:
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (data_dir / "server.lock").open("ab")
-    except OSError as error:
-        raise StorageError(
-            f"cannot use {data_dir} as the data directory: {error.strerror}; choose another --data-dir"
-        ) from None
-    with lock:
-        try:
-            # This kind of lock ends with the process, even if children that it forked live a little longer.
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise Conflict(
-                f"another server{_described(data_dir)} is already using {data_dir}; "
-                "stop it, or choose another --data-dir",
-                code="data_dir_in_use",
-            ) from None
+    def refusal() -> str:
+        address = recorded_address(data_dir)
+        which = f" (pid {address.get('pid')}, at {address.get('listen_url')})" if address else ""
+        return f"another server{which} is already using {data_dir}; stop it, or choose another --data-dir"
+
+    with files.claimed(data_dir / SERVER_LOCK_FILE, refusal):
         (data_dir / ADDRESS_FILE).unlink(missing_ok=True)
         try:
             yield
@@ -65,12 +53,6 @@ def leader_socket(data_dir: Path) -> Iterator[socket.socket]:
 
 def publish_address(data_dir: Path, sockets: Sockets) -> None:
     address = {"url": sockets.local_url, "listen_url": sockets.listen_url, "pid": os.getpid()}
-    write_private(data_dir / ADDRESS_FILE, orjson.dumps(address, option=orjson.OPT_APPEND_NEWLINE))
-
-
-def _described(data_dir: Path) -> str:
-    try:
-        address = orjson.loads((data_dir / ADDRESS_FILE).read_bytes())
-        return f" (pid {address['pid']}, at {address['listen_url']})"
-    except (OSError, ValueError, KeyError):
-        return ""
+    files.write_whole(
+        data_dir / ADDRESS_FILE, orjson.dumps(address, option=orjson.OPT_APPEND_NEWLINE), private=True
+    )

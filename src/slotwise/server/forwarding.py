@@ -5,6 +5,7 @@ leader's socket open, so while the leader is being replaced a call waits in that
 """
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Final, Self, cast
 
 import aiohttp
@@ -64,7 +65,7 @@ class Forwarder:
             request.method,
             URL(f"http://localhost{request.rel_url.raw_path_qs}", encoded=True),
             headers=headers,
-            data=request.content if request.body_exists else None,
+            data=_body(request) if request.body_exists else None,
             allow_redirects=False,
         ) as reply:
             if reply.content.is_eof():
@@ -116,6 +117,13 @@ class _Pipe(asyncio.Protocol):
         self._ended.set()
         if self._replaced is not None:
             self._replaced.connection_lost(exc)
+
+
+async def _body(request: web.Request) -> AsyncIterator[bytes]:
+    # aiohttp holds a head back until the first piece of its body, and the leader cannot time what it lacks.
+    yield b""
+    async for chunk in request.content.iter_any():
+        yield chunk
 
 
 def _end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

@@ -11,8 +11,8 @@ from typing import Final, Self
 import msgspec
 
 from slotwise.admission.scheduler import AsyncScheduler
-from slotwise.auth import Authority
-from slotwise.config import Config
+from slotwise.auth.authority import Authority
+from slotwise.config.settings import Config
 from slotwise.errors import Conflict, NotFound
 from slotwise.server import listener
 from slotwise.server.app import start_app
@@ -23,11 +23,11 @@ from slotwise.server.gate import Gate
 from slotwise.server.metrics.commit_times import CommitTimes
 from slotwise.server.parts import Parts
 from slotwise.server.sockets import Sockets, bind_ahead, bind_all
-from slotwise.telemetry import Telemetry
+from slotwise.telemetry.service import Telemetry
 
 EVERY_WORKER: Final = ("health", "admission", "grants", "dashboard")
 # Closed in reverse: the mesh outlasts the gateway and the jobs, whose work may be on other machines.
-LEADER_ONLY: Final = ("runners", "mesh", "link", "explain", "gateway", "jobs", "metrics", "openapi")
+LEADER_ONLY: Final = ("runners", "mesh", "link", "explain", "gateway", "pulls", "jobs", "metrics", "openapi")
 FIXED_AT_START: Final = (
     "host",
     "port",
@@ -112,7 +112,10 @@ class Frame:
         if not self._sockets.leads:
             return
         await self._register(config)
-        self.parts.telemetry = await stack.enter_async_context(Telemetry(config.data_dir))
+        telemetry = Telemetry(
+            config.data_dir, log_bytes=config.jobs.log_bytes, stat_bytes=config.jobs.stat_bytes
+        )
+        self.parts.telemetry = await stack.enter_async_context(telemetry)
         for module in self._modules:
             if hasattr(module, "lifespan"):
                 await stack.enter_async_context(module.lifespan(self.parts))

@@ -5,9 +5,11 @@ import ipaddress
 from dataclasses import dataclass
 from typing import Final
 
-from slotwise.auth import Authority, Grant, GrantWatch
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Grant
 from slotwise.auth.tokens import looks_like_token
-from slotwise.config import ServerSettings
+from slotwise.auth.watch import GrantWatch
+from slotwise.config.settings import ServerSettings
 from slotwise.errors import Forbidden, Unauthenticated
 
 REMEMBERED_HOSTS: Final = 256
@@ -86,11 +88,7 @@ class Gate:
         if token is None:
             if need.in_body or (need.open_locally and not self.requires_grant):
                 return None
-            raise Unauthenticated(
-                "this call needs a grant, sent as `Authorization: Bearer` or `X-Api-Key`; "
-                "use admin.token in the data directory, or `slotwise grant issue`",
-                code="grant_required",
-            )
+            raise grant_required(authorization or api_key)
         grant = self._verify(token)
         if need.capabilities and not any(map(grant.allows, need.capabilities)):
             raise Forbidden(
@@ -117,6 +115,17 @@ class Gate:
                 f"this server does not answer to {name[:200]!r}; add it to allowed_hosts in [server]",
                 code="host_not_allowed",
             )
+
+
+def grant_required(sent: str | None, or_else: str = "") -> Unauthenticated:
+    """`sent` is the header that held something else, if there was one."""
+    problem = (
+        "the token that was sent is not a grant"
+        if sent
+        else f"this call needs a grant, sent as `Authorization: Bearer` or `X-Api-Key`{or_else}"
+    )
+    remedy = "use admin.token in the data directory, or all that `slotwise grant issue` prints"
+    return Unauthenticated(f"{problem}; {remedy}", code="grant_required")
 
 
 def _token_in(authorization: str | None, api_key: str | None) -> str | None:

@@ -5,13 +5,21 @@ and its unread bytes to aiohttp for good. It therefore only ever makes a call fa
 """
 
 cimport cython
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t
-from libc.string cimport memcmp, memcpy
 from posix.time cimport CLOCK_MONOTONIC_COARSE, clock_gettime, timespec
 
 from slotwise.core.call cimport Call, new_call
 from slotwise.core.caller cimport Caller
+from slotwise.server.raw_http cimport (
+    SW_HEAD_INCOMPLETE,
+    SW_HEAD_ODD,
+    copy_of,
+    message,
+    same,
+    sw_head,
+    sw_scan_head,
+    text_of,
+)
 
 import re
 from urllib.parse import parse_qsl
@@ -24,25 +32,6 @@ from slotwise.errors import InvalidInput, SlotwiseError
 from slotwise.server.admission_calls import BODY_LIMITS, LOOKUP_PREFIX, PREFIX, lookup_body
 from slotwise.server.gate import ADMISSION
 from slotwise.server.replies import error_reply
-
-
-cdef extern from "http_head.h" nogil:
-    ctypedef enum sw_verdict:
-        SW_HEAD_PLAIN
-        SW_HEAD_INCOMPLETE
-        SW_HEAD_ODD
-
-    ctypedef struct sw_span:
-        const char* data
-        size_t size
-
-    ctypedef struct sw_head:
-        bint is_post
-        sw_span target, host, authorization, api_key
-        size_t head_bytes, body_bytes
-
-    sw_verdict sw_scan_head(const char* data, size_t size, size_t max_bytes, sw_head* head)
-
 
 cdef enum:
     # How long a connection goes by one verdict of the gate, while its headers stay the same.
@@ -59,24 +48,7 @@ cdef dict POSTS = {(PREFIX + op).encode(): (op, limit) for op, limit in BODY_LIM
 cdef object LOOKUP = re.compile(rf"{LOOKUP_PREFIX}(\w[\w.:@~-]*)(?:\?([\w.:@~=&-]*))?", re.ASCII)
 cdef object HEARTBEAT = re.compile(rb"/v1/workers/(\w[\w-]*)/heartbeat")
 
-# A reply's head goes up to the value of its last header.
 cdef bytes OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: "
-
-
-cdef bytes message(bytes head, bytes body):
-    cdef char[24] length
-    cdef Py_ssize_t start = sizeof(length) - 4, rest = len(body)
-    memcpy(length + start, b"\r\n\r\n", 4)
-    while rest:
-        start -= 1
-        length[start], rest = ord("0") + rest % 10, rest // 10
-    cdef Py_ssize_t middle = sizeof(length) - start
-    cdef bytes whole = PyBytes_FromStringAndSize(NULL, len(head) + middle + len(body))
-    cdef char* out = PyBytes_AS_STRING(whole)
-    memcpy(out, <char*>head, len(head))
-    memcpy(out + len(head), length + start, middle)
-    memcpy(out + len(head) + middle, <char*>body, len(body))
-    return whole
 
 
 cdef bytes refusal(object error, object status=None):
@@ -90,20 +62,6 @@ cdef inline int64_t now_ms() noexcept:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now)
     return now.tv_sec * 1000 + now.tv_nsec // 1_000_000
-
-
-cdef inline bint same(sw_span span, bytes seen) noexcept:
-    if span.data == NULL or seen is None:
-        return span.data == NULL and seen is None
-    return span.size == <size_t>len(seen) and memcmp(span.data, PyBytes_AS_STRING(seen), span.size) == 0
-
-
-cdef inline bytes copy_of(sw_span span):
-    return span.data[:span.size] if span.data else None
-
-
-cdef inline str text_of(bytes value):
-    return None if value is None else value.decode()
 
 
 @cython.final

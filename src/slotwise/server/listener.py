@@ -8,6 +8,7 @@ import ssl
 from aiohttp import web
 
 from slotwise.server.calls import stopping_error
+from slotwise.server.connection import Connection
 from slotwise.server.gate import Gate
 from slotwise.server.lane import Lane
 from slotwise.server.parts import Parts
@@ -27,9 +28,11 @@ async def accept(
     """A job's own listener serves model calls only, and the lane keeps no access log: neither gets one."""
     assert runner.server is not None
     loop = asyncio.get_running_loop()
-    if gate is not parts.gate or parts.config.server.access_log:
-        return await loop.create_server(runner.server, sock=sock, backlog=BACKLOG, ssl=tls)
-    lane = Lane(runner.server, parts.scheduler.desk, gate)
+    access_log = parts.config.server.access_log
+    http = functools.partial(Connection, runner.server, access_log=access_log)
+    if gate is not parts.gate or access_log:
+        return await loop.create_server(http, sock=sock, backlog=BACKLOG, ssl=tls)
+    lane = Lane(http, parts.scheduler.desk, gate)
     if hasattr(parts, "mesh"):  # Only the leader has it, and only then is its module loaded.
         from slotwise.server.routes.mesh import plain_heartbeat
 

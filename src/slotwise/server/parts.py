@@ -12,18 +12,18 @@ from aiohttp import web
 
 if TYPE_CHECKING:
     from slotwise.admission.scheduler import AsyncScheduler
-    from slotwise.auth import Authority
-    from slotwise.config import Config
-    from slotwise.gateway import Gateway
+    from slotwise.auth.authority import Authority
+    from slotwise.config.settings import Config
+    from slotwise.gateway.service import Gateway
     from slotwise.jobs.service import JobService
     from slotwise.mesh.enrolment import Enrolment
     from slotwise.mesh.registry import Registry
     from slotwise.mesh.remote.fleet import Fleet
-    from slotwise.runners import ModelPool
+    from slotwise.runners.pool import ModelPool
     from slotwise.server.gate import Gate
     from slotwise.server.metrics.commit_times import CommitTimes
     from slotwise.server.metrics.model_activity import ModelActivity
-    from slotwise.telemetry import Telemetry
+    from slotwise.telemetry.service import Telemetry
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

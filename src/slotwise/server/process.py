@@ -11,14 +11,15 @@ from typing import Final, Protocol
 
 import uvloop
 
-from slotwise.config import ServerSettings, Sources, load
+from slotwise.config.loading import Sources, load
+from slotwise.config.settings import ServerSettings
 from slotwise.errors import SlotwiseError
 from slotwise.server.banner import banner
 from slotwise.server.claim import claimed, leader_socket, publish_address
 from slotwise.server.frame import EVERY_WORKER, LEADER_ONLY, Frame, route_modules
 from slotwise.server.metrics.commit_times import CommitTimes
 from slotwise.server.sockets import bind_all
-from slotwise.server.workers import SIGNALS, Supervisor, Worker
+from slotwise.server.supervisor import SIGNALS, ServerProcess, Supervisor
 
 # Children inherit the limit, and some of them close every possible descriptor as they start.
 OPEN_FILES: Final = 1 << 20
@@ -44,18 +45,18 @@ def serve(sources: Sources, log: Log) -> int:
         publish = functools.partial(publish_address, config.data_dir, sockets)
         commit_times = CommitTimes(config.server.workers)
 
-        def work(worker: Worker) -> None:
+        def work(worker: ServerProcess) -> None:
             uvloop.run(_run(worker, sources, log, commit_times))
 
         if config.server.workers == 1:
-            work(Worker(config=config, sockets=sockets, on_ready=publish))
+            work(ServerProcess(config=config, sockets=sockets, on_ready=publish))
             return 0
         route_modules(EVERY_WORKER + LEADER_ONLY)  # Imported once, before the forks.
         with leader_socket(config.data_dir) as sock:
             return Supervisor(config, sources, sockets.with_leader(sock), work).run(publish)
 
 
-async def _run(worker: Worker, sources: Sources, log: Log, commit_times: CommitTimes) -> None:
+async def _run(worker: ServerProcess, sources: Sources, log: Log, commit_times: CommitTimes) -> None:
     config, sockets = worker.config, worker.sockets
     log.configure(config.server)  # A replacement's may be newer than the parent's.
     loop, hangup = asyncio.get_running_loop(), asyncio.Event()
@@ -99,7 +100,7 @@ async def _run(worker: Worker, sources: Sources, log: Log, commit_times: CommitT
                     logger.info("Stopping.")
 
 
-async def _reload(frame: Frame, sources: Sources, worker: Worker, log: Log) -> None:
+async def _reload(frame: Frame, sources: Sources, worker: ServerProcess, log: Log) -> None:
     try:
         await frame.reload(await asyncio.to_thread(load, sources))
     except SlotwiseError as error:

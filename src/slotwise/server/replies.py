@@ -11,19 +11,13 @@ from aiohttp import StreamReader, web
 from slotwise import limits
 from slotwise.documents import decode_text
 from slotwise.errors import InvalidInput, SlotwiseError, TooLarge
+from slotwise.gateway.dialects import anthropic
+from slotwise.structs import convert
 from slotwise.units import format_size
 
 T = TypeVar("T")
 
 _HEADERS_BY_STATUS: Final = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_ANTHROPIC_TYPES: Final = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    413: "request_too_large",
-    429: "rate_limit_error",
-    503: "overloaded_error",
-}
 
 
 class TooSlow(InvalidInput):
@@ -42,8 +36,7 @@ def error_reply(path: str, error: SlotwiseError, status: int | None = None) -> w
     if path.startswith("/api/"):
         body = {"error": error.message}
     elif path.startswith("/v1/messages"):
-        kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-        body = {"type": "error", "error": {"type": kind, "message": error.message}}
+        body = anthropic.error_body(status, error.message)
     else:
         body = error.to_wire()
     try:
@@ -99,10 +92,7 @@ async def read_struct(request: web.Request, kind: type[T], max_bytes: int = limi
 
 
 def parse_struct(body: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(parse_json(body), kind)
-    except msgspec.ValidationError as error:
-        raise InvalidInput(str(error).replace("`$.", "`")) from None
+    return convert(parse_json(body), kind)
 
 
 def query_int(request: web.Request, name: str, default: int, *, lowest: int = 0, highest: int) -> int:

@@ -7,7 +7,7 @@ import ssl
 from dataclasses import dataclass, replace
 from typing import Final, Self
 
-from slotwise.config import ServerSettings
+from slotwise.config.settings import ServerSettings
 from slotwise.errors import InvalidInput, Unavailable
 
 BACKLOG: Final = 4096

@@ -13,7 +13,7 @@ from slotwise.telemetry.writer import Backlog, Batch
 COMMIT_INTERVAL_S: Final = 0.05
 RETRY_INTERVAL_S: Final = 1.0
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Committer:
@@ -82,12 +82,12 @@ class Committer:
             self._commit(batch)
         except StorageError as error:
             if self._failed is None:
-                log.error("logs and stats are not being stored: %s", error)
+                logger.error("logs and stats are not being stored: %s", error)
             self._failed = batch
             return error
         except Exception as error:
             # Trying again cannot help, and the thread must outlive it: flushes wait on it.
-            log.exception("a batch of logs and stats is lost")
+            logger.exception("a batch of logs and stats is lost")
             self._failed = None
             return StorageError(f"a batch of logs and stats is lost: {error}")
         self._failed = None

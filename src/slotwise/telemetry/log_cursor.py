@@ -1,10 +1,11 @@
 """A reader's place in the logs of a scope. It holds nothing open between reads, so no writer waits for it."""
 
 from itertools import islice
-from typing import Any, Final, get_args
+from typing import Final, get_args
 
 from slotwise.core.log_ring import split_lines
 from slotwise.errors import InvalidInput
+from slotwise.ledger.tables import Transaction
 from slotwise.limits import MIB
 from slotwise.telemetry import keys
 from slotwise.telemetry.log_store import LogStore, OpLog, Record
@@ -100,7 +101,7 @@ class LogCursor:
         # From a bare `after`, which of the evicted numbers were this op's is unknown: this is the most.
         return max(0, min(record.op_entries_before, record.op_seq_before - self._started_after))
 
-    def _op_of(self, txn: Any, record: Record) -> OpLog:
+    def _op_of(self, txn: Transaction, record: Record) -> OpLog:
         op = self._ops.get(record.op_digest) or self._store.op(txn, self._scope_key + record.op_digest)
         assert op is not None, "an op's row is written and deleted with its records"
         self._ops[record.op_digest] = op

@@ -12,12 +12,13 @@ not when several processes write to one scope.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Final, NamedTuple
 
 import msgspec
 
 from slotwise.ledger.environment import Environment
+from slotwise.ledger.tables import Transaction
 from slotwise.telemetry import keys
 from slotwise.telemetry.writer import Written
 
@@ -65,9 +66,9 @@ class LogStore:
         self.environment = environment
         self._capacity_bytes = capacity_bytes
 
-    def append(self, txn: Any, scope: str, writes: list[Written]) -> None:
-        tables, scope_key = self.environment.tables, keys.scope_key(scope)
-        row = txn.get(scope_key, db=tables["log_scopes"])
+    def append(self, txn: Transaction, scope: str, writes: list[Written]) -> None:
+        scope_key = keys.scope_key(scope)
+        row = txn.get("log_scopes", scope_key)
         scope_log = _decode_scope(row) if row else ScopeLog(scope)
         ops: dict[bytes, OpLog] = {}
         merged = []
@@ -87,43 +88,42 @@ class LogStore:
             self._put(txn, key, scope_log, ops[key], record)
         for key, op in ops.items():
             self._evict(txn, key, op, down_to_bytes=self._capacity_bytes)
-            txn.put(key, _encode(op), db=tables["log_ops"])
-        txn.put(scope_key, _encode(scope_log), db=tables["log_scopes"])
+            txn.put("log_ops", key, _encode(op))
+        txn.put("log_scopes", scope_key, _encode(scope_log))
 
-    def delete(self, txn: Any, scope: str, op_id: str | None) -> None:
-        tables, scope_key = self.environment.tables, keys.scope_key(scope)
+    def delete(self, txn: Transaction, scope: str, op_id: str | None) -> None:
+        scope_key = keys.scope_key(scope)
         if op_id is None:
             for table in TABLES:
-                keys.delete_all(txn, tables[table], scope_key)
+                txn.delete_all(table, scope_key)
         elif op := self.op(txn, key := keys.op_key(scope_key, op_id)):
             self._evict(txn, key, op, down_to_bytes=0)
-            txn.delete(key, db=tables["log_ops"])
+            txn.delete("log_ops", key)
 
-    def op(self, txn: Any, key: bytes) -> OpLog | None:
-        row = txn.get(key, db=self.environment.tables["log_ops"])
+    def op(self, txn: Transaction, key: bytes) -> OpLog | None:
+        row = txn.get("log_ops", key)
         return _decode_op(row) if row else None
 
-    def ops(self, txn: Any, scope_key: bytes) -> list[OpLog]:
-        return [_decode_op(row) for _, row in keys.scan(txn, self.environment.tables["log_ops"], scope_key)]
+    def ops(self, txn: Transaction, scope_key: bytes) -> list[OpLog]:
+        return [_decode_op(row) for _, row in txn.rows("log_ops", scope_key)]
 
-    def records(self, txn: Any, prefix: bytes, after: int) -> Iterator[Record]:
+    def records(self, txn: Transaction, prefix: bytes, after: int) -> Iterator[Record]:
         """The records of a scope or an op that have entries later than `after`, oldest first."""
-        return self._resolve(txn, prefix, keys.scan(txn, self._table_for(prefix), prefix, after + 1))
+        return self._resolve(
+            txn, prefix, txn.rows(_table_for(prefix), prefix, keys.numbered(prefix, after + 1))
+        )
 
-    def newest_records(self, txn: Any, prefix: bytes) -> Iterator[Record]:
-        return self._resolve(txn, prefix, keys.scan_backwards(txn, self._table_for(prefix), prefix))
+    def newest_records(self, txn: Transaction, prefix: bytes) -> Iterator[Record]:
+        return self._resolve(txn, prefix, txn.rows_before(_table_for(prefix), keys.past(prefix), prefix))
 
-    def _table_for(self, prefix: bytes) -> Any:
-        return self.environment.tables["logs" if len(prefix) == keys.SCOPE_BYTES else "log_index"]
-
-    def _resolve(self, txn: Any, prefix: bytes, rows: Iterator[tuple[Any, Any]]) -> Iterator[Record]:
+    def _resolve(self, txn: Transaction, prefix: bytes, rows: Iterator[tuple[Any, Any]]) -> Iterator[Record]:
         for key, value in rows:
             last_seq = keys.number_of(key)
             if len(prefix) > keys.SCOPE_BYTES:
-                value = txn.get(_record_key(prefix, last_seq), db=self.environment.tables["logs"])
+                value = txn.get("logs", _record_key(prefix, last_seq))
             yield Record(last_seq, memoryview(value)[_HEADER.size :], *_HEADER.unpack_from(value))
 
-    def _put(self, txn: Any, key: bytes, scope_log: ScopeLog, op: OpLog, record: list[Any]) -> None:
+    def _put(self, txn: Transaction, key: bytes, scope_log: ScopeLog, op: OpLog, record: list[Any]) -> None:
         timestamp_ms, source, entries, text = record
         # Order of `seq` stays order of time when the clock steps back.
         scope_log.last_ms = max(scope_log.last_ms, timestamp_ms)
@@ -133,20 +133,30 @@ class LogStore:
         _count(scope_log, op, entries)
         size_bytes = len(text) + _RECORD_OVERHEAD_BYTES
         op.stored_bytes += size_bytes
-        tables = self.environment.tables
-        txn.put(_record_key(key, op.last_seq), header + text, db=tables["logs"])
-        txn.put(keys.numbered(key, op.last_seq), _SIZE.pack(size_bytes), db=tables["log_index"])
+        txn.put("logs", _record_key(key, op.last_seq), header + text)
+        txn.put("log_index", keys.numbered(key, op.last_seq), _SIZE.pack(size_bytes))
 
-    def _evict(self, txn: Any, key: bytes, op: OpLog, *, down_to_bytes: int) -> None:
-        if op.stored_bytes <= down_to_bytes:
-            return
-        tables = self.environment.tables
-        oldest = txn.cursor(tables["log_index"])
-        oldest.set_range(key)
-        while op.stored_bytes > down_to_bytes:
-            op.stored_bytes -= _SIZE.unpack(oldest.value())[0]
-            txn.delete(_record_key(key, keys.number_of(oldest.key())), db=tables["logs"])
-            oldest.delete()
+    def _evict(self, txn: Transaction, key: bytes, op: OpLog, *, down_to_bytes: int) -> None:
+        evicted = []
+        for index_key, size in txn.rows("log_index", key):
+            if op.stored_bytes <= down_to_bytes:
+                break
+            op.stored_bytes -= _SIZE.unpack(size)[0]
+            evicted.append(index_key)
+        for index_key in evicted:
+            txn.delete("logs", _record_key(key, keys.number_of(index_key)))
+            txn.delete("log_index", index_key)
+
+
+def decode_all(txn: Transaction) -> None:
+    decoders: list[Callable[[bytes], object]] = [_HEADER.unpack_from, _SIZE.unpack, _decode_op, _decode_scope]
+    for table, decode in zip(TABLES, decoders, strict=True):
+        for _, row in txn.rows(table):
+            decode(row)
+
+
+def _table_for(prefix: bytes) -> str:
+    return "logs" if len(prefix) == keys.SCOPE_BYTES else "log_index"
 
 
 def _count(scope_log: ScopeLog, op: OpLog, entries: int) -> None:

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Final, Self
+from typing import TYPE_CHECKING, Final, Self, TypedDict, Unpack
 
 from slotwise import limits
 from slotwise.errors import InvalidInput, StorageError
 from slotwise.ledger.environment import Environment
+from slotwise.ledger.tables import Layout, Transaction
 from slotwise.limits import KIB
 from slotwise.telemetry import keys, log_store, stat_store
 from slotwise.telemetry.committer import Committer
@@ -28,6 +29,31 @@ READ_WAIT_S: Final = 5.0
 _FOLLOW_ENTRIES: Final = 1_000
 
 
+def _decode_all(txn: Transaction) -> None:
+    log_store.decode_all(txn)
+    stat_store.decode_all(txn)
+
+
+LAYOUT: Final = Layout("telemetry", 1, (*log_store.TABLES, *stat_store.TABLES), _decode_all)
+
+
+class LogQuery(TypedDict, total=False):
+    op_id: str | None
+    group: str | None
+    type: str | None
+    after: int
+    tail: int | None
+
+
+class StatQuery(TypedDict, total=False):
+    """Both bounds are inclusive."""
+
+    op_id: str | None
+    start_ms: int | None
+    end_ms: int | None
+    interval_ms: int | None
+
+
 class Telemetry:
     """Any number of processes may open one data directory, to write or to read.
 
@@ -41,9 +67,7 @@ class Telemetry:
         if min(log_bytes, stat_bytes) < MIN_RING_BYTES:
             raise InvalidInput(f"the logs and stats kept for each op need at least {MIN_RING_BYTES} bytes")
         self._ring_bytes = log_bytes, stat_bytes
-        self._environment = Environment.open(
-            Path(data_dir) / "telemetry", version=1, tables=(*log_store.TABLES, *stat_store.TABLES)
-        )
+        self._environment = Environment.open(Path(data_dir), LAYOUT)
         self._logs = log_store.LogStore(self._environment, log_bytes)
         self._stats = stat_store.StatStore(self._environment, stat_bytes)
         self._committer = Committer(self._commit)
@@ -100,23 +124,13 @@ class Telemetry:
             cursor.skip_to_last(tail)
         return cursor
 
-    async def read_logs(
-        self,
-        scope: str,
-        *,
-        op_id: str | None = None,
-        group: str | None = None,
-        type: str | None = None,
-        after: int = 0,
-        tail: int | None = None,
-        limit: int = PAGE_ENTRIES,
-    ) -> LogPage:
+    async def read_logs(self, scope: str, *, limit: int = PAGE_ENTRIES, **query: Unpack[LogQuery]) -> LogPage:
         """One page of entries, merged in time order. A scope that has none gives an empty page."""
         if not 1 <= limit <= limits.LOG_PAGE_ENTRIES:
             raise InvalidInput(f"limit is {limit}; it must be from 1 to {limits.LOG_PAGE_ENTRIES}")
         await self._catch_up()
-        cursor = self.log_cursor(scope, op_id=op_id, group=group, type=type, after=after, tail=tail)
-        page, characters = LogPage([], after, has_more=True), 0
+        cursor = self.log_cursor(scope, **query)
+        page, characters = LogPage([], cursor.after, has_more=True), 0
         while page.has_more and len(page.logs) < limit and characters < limits.LOG_PAGE_CHARS:
             part = cursor.read(min(limit - len(page.logs), PAGE_ENTRIES))
             page = LogPage(page.logs + part.logs, part.next_after, page.missed + part.missed, part.has_more)
@@ -125,19 +139,11 @@ class Telemetry:
         return page
 
     async def follow_logs(
-        self,
-        scope: str,
-        *,
-        op_id: str | None = None,
-        group: str | None = None,
-        type: str | None = None,
-        after: int = 0,
-        tail: int | None = None,
-        until: asyncio.Event | None = None,
+        self, scope: str, *, until: asyncio.Event | None = None, **query: Unpack[LogQuery]
     ) -> AsyncGenerator[LogPage]:
         """History and then live pages. Ends with the last that was written before `until` was set."""
         await self._catch_up()
-        cursor = self.log_cursor(scope, op_id=op_id, group=group, type=type, after=after, tail=tail)
+        cursor = self.log_cursor(scope, **query)
         async with aclosing(self._changes(scope, until)) as changes:
             async for _ in changes:
                 has_more = True
@@ -155,49 +161,18 @@ class Telemetry:
             ops = self._logs.ops(txn, keys.scope_key(scope))
         return [op.op_id for op in sorted(ops, key=lambda op: op.last_seq)]
 
-    def stat_cursor(
-        self,
-        scope: str,
-        *,
-        op_id: str | None = None,
-        start_ms: int | None = None,
-        end_ms: int | None = None,
-        interval_ms: int | None = None,
-    ) -> StatCursor:
-        """Both bounds are inclusive."""
-        return StatCursor(
-            self._stats, scope, op_id=op_id, start_ms=start_ms, end_ms=end_ms, interval_ms=interval_ms
-        )
+    def stat_cursor(self, scope: str, **query: Unpack[StatQuery]) -> StatCursor:
+        return StatCursor(self._stats, scope, **query)
 
-    async def read_stats(
-        self,
-        scope: str,
-        *,
-        op_id: str | None = None,
-        start_ms: int | None = None,
-        end_ms: int | None = None,
-        interval_ms: int | None = None,
-    ) -> list[Stat]:
+    async def read_stats(self, scope: str, **query: Unpack[StatQuery]) -> list[Stat]:
         """Samples merged in time order."""
-        cursor = self.stat_cursor(
-            scope, op_id=op_id, start_ms=start_ms, end_ms=end_ms, interval_ms=interval_ms
-        )
+        cursor = self.stat_cursor(scope, **query)
         await self._catch_up()
         return await asyncio.to_thread(cursor.read)
 
-    async def read_series(
-        self,
-        scope: str,
-        *,
-        op_id: str | None = None,
-        start_ms: int | None = None,
-        end_ms: int | None = None,
-        interval_ms: int | None = None,
-    ) -> "dict[str, Series]":
+    async def read_series(self, scope: str, **query: Unpack[StatQuery]) -> "dict[str, Series]":
         """Each op's samples as a structured numpy array, with NaN for what was not measured."""
-        cursor = self.stat_cursor(
-            scope, op_id=op_id, start_ms=start_ms, end_ms=end_ms, interval_ms=interval_ms
-        )
+        cursor = self.stat_cursor(scope, **query)
         await self._catch_up()
         return await asyncio.to_thread(cursor.read_series)
 
@@ -207,19 +182,10 @@ class Telemetry:
         return in_time_order(self._stats.latest(scope, op_id, since_ms))
 
     async def follow_stats(
-        self,
-        scope: str,
-        *,
-        op_id: str | None = None,
-        start_ms: int | None = None,
-        end_ms: int | None = None,
-        interval_ms: int | None = None,
-        until: asyncio.Event | None = None,
+        self, scope: str, *, until: asyncio.Event | None = None, **query: Unpack[StatQuery]
     ) -> AsyncGenerator[list[Stat]]:
         """History and then live samples. Ends with the last that was written before `until` was set."""
-        cursor = self.stat_cursor(
-            scope, op_id=op_id, start_ms=start_ms, end_ms=end_ms, interval_ms=interval_ms
-        )
+        cursor = self.stat_cursor(scope, **query)
         await self._catch_up()
         async with aclosing(self._changes(scope, until)) as changes:
             async for _ in changes:

@@ -8,12 +8,13 @@
 
 import struct
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Final
 
 import msgspec
 
 from slotwise.core.stat_ring import SAMPLE_BYTES
 from slotwise.ledger.environment import Environment
+from slotwise.ledger.tables import Transaction
 from slotwise.telemetry import keys
 from slotwise.telemetry.types import MEASURES, Stat
 
@@ -41,28 +42,28 @@ class StatStore:
         self.environment = environment
         self._capacity_blocks = max(1, capacity_bytes // _BLOCK_BYTES)
 
-    def append(self, txn: Any, scope: str, op_id: str, samples: bytes) -> None:
-        tables, key = self.environment.tables, keys.op_key(keys.scope_key(scope), op_id)
-        row = txn.get(key, db=tables["stat_ops"])
+    def append(self, txn: Transaction, scope: str, op_id: str, samples: bytes) -> None:
+        key = keys.op_key(keys.scope_key(scope), op_id)
+        row = txn.get("stat_ops", key)
         op = _decode_op(row) if row else OpStats(op_id)
         block = op.samples // _BLOCK_SAMPLES
-        packed = bytearray(txn.get(keys.numbered(key, block), b"", db=tables["stats"]))
+        packed = bytearray(txn.get("stats", keys.numbered(key, block)) or b"")
         for timestamp_ms, *measures in _ROW.iter_unpack(samples):
             # Ranges are found by bisection, so times stay sorted when the clock steps back.
             op.last_ms = max(op.last_ms, timestamp_ms)
             op.samples += 1
             packed += _ROW.pack(op.last_ms, *measures)
         for start in range(0, len(packed), _BLOCK_BYTES):
-            txn.put(keys.numbered(key, block), packed[start : start + _BLOCK_BYTES], db=tables["stats"])
+            txn.put("stats", keys.numbered(key, block), packed[start : start + _BLOCK_BYTES])
             block += 1
         while block - op.first_block > self._capacity_blocks:
-            txn.delete(keys.numbered(key, op.first_block), db=tables["stats"])
+            txn.delete("stats", keys.numbered(key, op.first_block))
             op.first_block += 1
-        txn.put(key, msgspec.msgpack.encode(op), db=tables["stat_ops"])
+        txn.put("stat_ops", key, msgspec.msgpack.encode(op))
 
-    def delete(self, txn: Any, scope: str, op_id: str | None) -> None:
+    def delete(self, txn: Transaction, scope: str, op_id: str | None) -> None:
         for table in TABLES:
-            keys.delete_all(txn, self.environment.tables[table], _prefix(scope, op_id))
+            txn.delete_all(table, _prefix(scope, op_id))
 
     def read(self, scope: str, op_id: str | None, seen: dict[str, int]) -> dict[str, bytes]:
         """Each op's packed samples after the first `seen[op_id]`, which it brings up to date."""
@@ -83,14 +84,21 @@ class StatStore:
                 if op.last_ms >= since_ms
             ]
 
-    def _ops(self, txn: Any, scope: str, op_id: str | None) -> Iterator[tuple[bytes, OpStats]]:
-        for key, row in keys.scan(txn, self.environment.tables["stat_ops"], _prefix(scope, op_id)):
+    def _ops(self, txn: Transaction, scope: str, op_id: str | None) -> Iterator[tuple[bytes, OpStats]]:
+        for key, row in txn.rows("stat_ops", _prefix(scope, op_id)):
             yield key, _decode_op(row)
 
-    def _samples_from(self, txn: Any, key: bytes, start: int) -> bytes:
+    def _samples_from(self, txn: Transaction, key: bytes, start: int) -> bytes:
         block, skip = divmod(start, _BLOCK_SAMPLES)
-        blocks = keys.scan(txn, self.environment.tables["stats"], key, block)
+        blocks = txn.rows("stats", key, keys.numbered(key, block))
         return b"".join(packed for _, packed in blocks)[skip * SAMPLE_BYTES :]
+
+
+def decode_all(txn: Transaction) -> None:
+    for _, packed in txn.rows("stats"):
+        list(_ROW.iter_unpack(packed))
+    for _, row in txn.rows("stat_ops"):
+        _decode_op(row)
 
 
 def _prefix(scope: str, op_id: str | None) -> bytes:

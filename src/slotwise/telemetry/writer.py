@@ -2,13 +2,13 @@
 
 import itertools
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from slotwise.core.log_ring import LogRing
 from slotwise.core.stat_ring import StatRing
+from slotwise.ledger.clock import now_ms
 from slotwise.telemetry.types import SOURCES, Sample, Stream
 
 _STREAMS = {stream: source for source, (_, stream) in enumerate(SOURCES) if stream}
@@ -86,7 +86,7 @@ class Writer:
         """Takes output as it was read: any number of lines, or part of one."""
         backlog = self._backlog
         with backlog.lock:
-            self._logs.feed(_STREAMS[stream], chunk, _now_ms(), next(backlog.order))
+            self._logs.feed(_STREAMS[stream], chunk, now_ms(), next(backlog.order))
             backlog.note(self)
 
     def info(self, message: str) -> None:
@@ -97,13 +97,13 @@ class Writer:
 
     def sample(self, sample: Sample, *, timestamp_ms: int | None = None) -> None:
         with self._backlog.lock:
-            self._stats.add(_now_ms() if timestamp_ms is None else timestamp_ms, sample.measures())
+            self._stats.add(now_ms() if timestamp_ms is None else timestamp_ms, sample.measures())
             self._backlog.note(self)
 
     def finish(self) -> None:
         """Call when the output ends: keeps a last line that has no newline. The writer stays usable."""
         with self._backlog.lock:
-            self._logs.finish(_now_ms(), next(self._backlog.order))
+            self._logs.finish(now_ms(), next(self._backlog.order))
             self._backlog.note(self)
 
     def __enter__(self) -> Self:
@@ -114,12 +114,8 @@ class Writer:
 
     def _add(self, source: int, message: str) -> None:
         with self._backlog.lock:
-            self._logs.add(source, message.encode(errors="replace"), _now_ms(), next(self._backlog.order))
+            self._logs.add(source, message.encode(errors="replace"), now_ms(), next(self._backlog.order))
             self._backlog.note(self)
 
     def _take(self) -> Written:
         return Written(self.op_id, self.group, *self._logs.take(), self._stats.take())
-
-
-def _now_ms() -> int:
-    return time.time_ns() // 1_000_000

@@ -9,9 +9,9 @@ from slotwise import __version__
 from slotwise.auth.tokens import looks_like_token
 from slotwise.cli.checkup.finding import Finding
 from slotwise.client.transport import Transport
-from slotwise.config import Config
+from slotwise.config.settings import Config
 from slotwise.errors import Forbidden, SlotwiseError, Unauthenticated
-from slotwise.server.claim import ADDRESS_FILE
+from slotwise.paths import ADDRESS_FILE
 
 CALL_TIMEOUT_S: Final = 10.0
 FEW_OPEN_FILES: Final = 4_096

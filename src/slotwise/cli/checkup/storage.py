@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
@@ -12,12 +10,13 @@ import psutil
 
 from slotwise import limits, paths
 from slotwise.cli.checkup.finding import Finding, Status
-from slotwise.ledger.directory import DAMAGED_EXIT
+from slotwise.cli.stores import CONTENTS
+from slotwise.errors import InvalidInput, StorageError
+from slotwise.ledger.check import REMEDIES, check
 from slotwise.units import format_size
 
 FULL_BYTES: Final = 16 * limits.MIB
 LOW_BYTES: Final = limits.GIB
-VERIFY_TIMEOUT_S: Final = 60
 
 # LMDB needs locks and a coherent shared mapping, which these do not promise.
 _NETWORK: Final = frozenset(
@@ -56,7 +55,7 @@ def check_data_dir(data_dir: Path) -> Iterator[Finding]:
         remedy = "Free some space, or shorten `retention` under [jobs]. A full disk refuses every change."
         status: Status = "failed" if free_bytes < FULL_BYTES else "warning"
         found.append(finding(status, f"has only {format_size(free_bytes)} free.", remedy))
-    token = data_dir / "admin.token"
+    token = data_dir / paths.ADMIN_TOKEN_FILE
     if token.exists() and token.stat().st_mode & 0o044 and data_dir.stat().st_mode & 0o011:
         found.append(finding("warning", "lets other users read admin.token.", f"Run `chmod 600 {token}`."))
     being = "is" if data_dir.exists() else "will be"
@@ -78,31 +77,21 @@ def check_cache_dir() -> Iterator[Finding]:
 
 
 def check_ledger(data_dir: Path) -> Iterator[Finding]:
-    """Another process reads it, since a damaged page can crash its reader."""
-    ledger = data_dir / "ledger"
-    data = ledger / "data.mdb"
-    if not data.exists() or not (size_bytes := data.stat().st_size):
-        yield Finding("ledger", "ok", "There is none yet; the first start makes it.")
-        return
-    command = [sys.executable, "-P", "-m", "slotwise.ledger.verify", str(ledger)]
     try:
-        verdict = subprocess.run(
-            command, capture_output=True, text=True, timeout=VERIFY_TIMEOUT_S, check=False
-        )
-    except subprocess.TimeoutExpired:
-        summary = f"{ledger} could not be read within {VERIFY_TIMEOUT_S} s."
-        yield Finding(
-            "ledger", "failed", summary, "Resume or end the paused process that holds its write lock."
-        )
-        return
-    said = verdict.stdout.strip() or f"reading {ledger} crashed"
-    if verdict.returncode == 0:
-        yield Finding("ledger", "ok", f"Every entry is sound ({format_size(size_bytes)}).")
-    elif verdict.returncode == DAMAGED_EXIT or verdict.returncode < 0:
-        remedy = f"Stop the server. Restore {ledger}, or move it aside to start with empty queues."
-        yield Finding("ledger", "failed", f"{said}.", remedy)
+        verdicts = check(data_dir, CONTENTS)
+    except InvalidInput:
+        yield Finding("ledger", "ok", "There is none yet; the first start makes it.")
+    except StorageError as error:
+        yield Finding("ledger", "failed", f"{error.message}.", "Nothing can open it until then.")
     else:
-        yield Finding("ledger", "failed", f"{said}.", "Run as the user, and with the version, that wrote it.")
+        size = format_size(sum(each.size_bytes or 0 for each in verdicts))
+        yield from [
+            Finding(
+                "ledger", "failed", f"{data_dir / v.path} is {v.status}: {v.problem}.", REMEDIES[v.status]
+            )
+            for v in verdicts
+            if v.problem
+        ] or [Finding("ledger", "ok", f"Every record is sound ({size}).")]
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -26,13 +26,20 @@ from slotwise.gateway.fields import Fields, present
 _STOP_REASONS: Final = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
 _TOOL_CHOICES: Final = {"auto": "auto", "any": "required", "none": "none"}
 _ERROR_TYPES: Final = {
-    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
+    413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
 }
 # Some coding agents open the system prompt with this, different on each call, which defeats the prompt cache.
 _BILLING_NOTE: Final = "x-anthropic-billing-header:"
+
+
+def error_body(status: int, message: str) -> Json:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 class Messages(StreamingExchange):
@@ -86,8 +93,7 @@ class Messages(StreamingExchange):
         return b"".join(map(events.encode_named, ending))
 
     def fail(self, error: SlotwiseError) -> bytes:
-        detail = {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": error.message}
-        return events.encode_named({"type": "error", "error": detail})
+        return events.encode_named(error_body(error.status, error.message))
 
     def _tell(self, chunk: Json) -> Iterator[Json]:
         yield from self._start()

@@ -30,6 +30,9 @@ from slotwise.gateway.events import Json
 from slotwise.gateway.fields import Fields, present
 from slotwise.units import parse_duration
 
+JSON_LINES: Final = "application/x-ndjson"
+PING: Final = b" "  # A blank line would break the clients; white space before the next object does not.
+
 # Ollama reloads a model when one of these changes. Here the configuration decides them.
 _LOAD_OPTIONS: Final = (
     *("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "numa", "low_vram"),
@@ -48,6 +51,11 @@ def line(value: Json) -> bytes:
     return orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE)
 
 
+def model_name(fields: Fields) -> str:
+    """Older clients send it as `name`."""
+    return fields.take("name", str) or fields.need("model", str)
+
+
 class Loading(Exchange):
     empty: bool
     """A call with nothing to answer only loads the model, or with a `keep_alive` of 0 unloads it."""
@@ -58,8 +66,7 @@ class Loading(Exchange):
 
 
 class _Generation(StreamingExchange, Loading):
-    content_type = "application/x-ndjson"
-    ping = b" "  # A blank line would break the clients; white space before the next object does not.
+    content_type, ping = JSON_LINES, PING
 
     def __init__(self, fields: Fields) -> None:
         self.stream = fields.take("stream", bool) is not False

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from slotwise.jobs.arguments import Args
+from slotwise.jobs.format.arguments import Args
 from slotwise.telemetry.types import Sample as Sample
 from slotwise.telemetry.types import Stream as Stream
 
@@ -52,6 +52,11 @@ class Address(msgspec.Struct, frozen=True, kw_only=True):
     """For each exposed port, the host and port on which this machine reaches it."""
     proxied: bool = False
     """Whether those lead to a forwarder, which accepts connections even while the op does not."""
+
+
+def host_port(host: str, port: int | str) -> str:
+    """As a URL has them, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class Execution(ABC):

@@ -8,7 +8,7 @@ import orjson
 
 from slotwise import limits
 from slotwise.errors import RunnerError, Unavailable
-from slotwise.jobs.arguments import ChatCalls
+from slotwise.jobs.format.arguments import ChatCalls
 from slotwise.jobs.providers.base import Execution, Launch, Provider
 
 if TYPE_CHECKING:

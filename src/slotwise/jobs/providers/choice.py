@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from slotwise.jobs.definition import Op, OpType
+from slotwise.jobs.format.definition import Op, OpType
 from slotwise.jobs.providers.base import Provider
 from slotwise.jobs.providers.chat import ChatProvider
 from slotwise.jobs.providers.process import ProcessProvider
@@ -19,7 +19,7 @@ class Providers:
 
     @cached_property
     def container(self) -> Provider:
-        from slotwise.jobs.providers.container import ContainerProvider  # It loads aiohttp.
+        from slotwise.jobs.providers.container.provider import ContainerProvider  # It loads aiohttp.
 
         return ContainerProvider(self._settings)
 

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from typing import Final
 
 from slotwise.errors import InvalidInput
-from slotwise.jobs.arguments import ProcessArgs
-from slotwise.jobs.problems import show
+from slotwise.jobs.format.arguments import ProcessArgs
+from slotwise.jobs.format.problems import show
 from slotwise.jobs.providers.base import Address, Execution, Handle, Launch, Provider, Sample
 from slotwise.jobs.settings import JobSettings
-from slotwise.processes import Child, Identity, end_survivor, spawn
+from slotwise.processes.child import Child, spawn
+from slotwise.processes.stopping import end_survivor
+from slotwise.processes.tree import Identity
 
 INHERITED: Final = ("PATH", "HOME", "LANG", "LANGUAGE", "TZ")
 """With `LC_*`, all that an op sees of the server's environment unless more is configured."""

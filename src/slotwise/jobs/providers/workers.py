@@ -5,10 +5,10 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
-from slotwise.auth import Grant
+from slotwise.auth.grant import Grant
 from slotwise.errors import Unavailable
-from slotwise.jobs.crews import Crew
-from slotwise.jobs.definition import Op, OpType
+from slotwise.jobs.format.crews import Crew
+from slotwise.jobs.format.definition import Op, OpType
 from slotwise.jobs.providers.base import Execution, Launch, Provider
 
 
@@ -19,7 +19,7 @@ class WorkerLost(Unavailable):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Errand:
+class WorkerRequest:
     """An op in want of a worker."""
 
     job_id: str
@@ -35,7 +35,7 @@ class Errand:
     on_progress: Callable[[str], None]
 
 
-class Posting(Provider):
+class ClaimedWorker(Provider):
     """One worker, claimed for an op. It does the op's health checks, GPU reservation and base URL itself."""
 
     worker_id: str
@@ -45,15 +45,15 @@ class Posting(Provider):
 
 class Workers(Provider):
     @abstractmethod
-    def assign(self, errand: Errand) -> AbstractAsyncContextManager[Posting]:
+    def assign(self, request: WorkerRequest) -> AbstractAsyncContextManager[ClaimedWorker]:
         """Waits for an eligible worker, and holds the claim on it until the block ends."""
 
     async def start(self, launch: Launch) -> Execution:
-        raise NotImplementedError("an op is started on the posting that `assign` gives")
+        raise NotImplementedError("an op is started on the worker that `assign` gives")
 
 
 class NoWorkers(Workers):
-    def assign(self, errand: Errand) -> AbstractAsyncContextManager[Posting]:
+    def assign(self, request: WorkerRequest) -> AbstractAsyncContextManager[ClaimedWorker]:
         raise Unavailable(
             "no worker satisfies the op's `execution.placement`: only a server has workers",
             code="no_eligible_worker",

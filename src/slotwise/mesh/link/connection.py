@@ -19,6 +19,7 @@ from slotwise.errors import SlotwiseError
 from slotwise.mesh.link import frames
 from slotwise.mesh.link.frames import Frame, Kind, ProtocolError
 from slotwise.mesh.link.stream import LinkLost, Stream
+from slotwise.mesh.racing import first_of
 
 BATCH_BYTES: Final = 64 << 10
 SOCKET_MESSAGE_BYTES: Final = 2 * BATCH_BYTES
@@ -28,7 +29,7 @@ T = TypeVar("T")
 Handler = Callable[[Stream], Awaitable[None]]
 """Serves a stream that the other side opened. It is cancelled if that side closes it."""
 
-logger = logging.getLogger("slotwise.mesh")
+logger = logging.getLogger(__name__)
 
 
 class Socket(Protocol):
@@ -189,10 +190,5 @@ async def splice(stream: Stream, reader: asyncio.StreamReader, writer: asyncio.S
                 writer.write(data)
                 await writer.drain()
 
-    both: list[asyncio.Task[Any]] = [asyncio.create_task(inward()), asyncio.create_task(outward())]
-    try:
-        await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in both:
-            task.cancel()
-        writer.close()
+    with contextlib.closing(writer):
+        await first_of(inward(), outward())

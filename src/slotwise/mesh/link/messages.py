@@ -2,7 +2,8 @@
 
 | Opened by | First message | Then |
 |---|---|---|
-| worker | `Hello` | `Welcome`; the worker ends what is stale and sends `Clear`; `Done` |
+| worker | `Hello` | `Welcome`; the worker ends what is stale and sends `Ready`; `Done` |
+| worker | `Ready`, again after a reload | `Done` |
 | worker | `Preempt` | `Done` |
 | worker | `Tunnel` | The bytes of an op's connection to the gateway, both ways |
 | server | `Load` | `Features`, once the model is ready |
@@ -22,16 +23,12 @@ from msgspec import Meta, Struct
 from msgspec.msgpack import Decoder
 
 from slotwise import limits
-from slotwise.admission.types import Name, Policy, Weight
-from slotwise.jobs.definition import OpType
+from slotwise.admission.types import Count, Name, Policy, Positive, Weight
+from slotwise.jobs.format.definition import OpType
 from slotwise.jobs.providers.base import Address, Sample, Stream
 from slotwise.runners.client import Features
 from slotwise.runners.facts import Facts
 from slotwise.runners.plan import BATCH, INTERACTIVE
-from slotwise.runners.settings import Count, Positive
-
-HOST_PROCESSES: Final = "process"
-"""The worker capability that `process/run` needs."""
 
 JobId = Annotated[str, Meta(pattern=r"^[a-z0-9-]+$(?!\n)", max_length=limits.ID_BYTES)]
 """The worker names a folder after it."""
@@ -46,7 +43,7 @@ class Done(Message, frozen=True):
 
 
 class Hello(Message, frozen=True):
-    tenure: str
+    epoch: str
     """It changes whenever the worker has dropped all of its work: at a start, and when its time ran out."""
     attempts: list[str]
     jobs: list[str]
@@ -77,7 +74,7 @@ class Offer(Struct, frozen=True, kw_only=True):
     policy: Policy = Policy()
 
 
-class Clear(Message, frozen=True):
+class Ready(Message, frozen=True):
     """The worker has nothing stale left."""
 
     facts: dict[str, Facts]
@@ -163,7 +160,7 @@ class Gap(Message, frozen=True):
     """Output is missing from here on, since the worker had no more room for it."""
 
 
-class Progress(Message, frozen=True):
+class OpNote(Message, frozen=True):
     text: str
 
 
@@ -171,7 +168,7 @@ class Began(Message, frozen=True):
     address: Address | None
 
 
-class Health(Message, frozen=True):
+class OpHealth(Message, frozen=True):
     error: str | None = None
     max_restarts: int | None = None
 
@@ -182,7 +179,7 @@ class Ended(Message, frozen=True):
     results: dict[str, list[str]] = {}
 
 
-Update = Output | Gap | Progress | Began | Health | Ended
+Update = Output | Gap | OpNote | Began | OpHealth | Ended
 
 
 class Updates(Message, frozen=True):
@@ -199,14 +196,14 @@ class CleanUp(Message, frozen=True):
     job_id: JobId
 
 
-TO_SERVER: Final[Decoder[Hello | Preempt | Tunnel]] = Decoder(Hello | Preempt | Tunnel)
+TO_SERVER: Final[Decoder[Hello | Ready | Preempt | Tunnel]] = Decoder(Hello | Ready | Preempt | Tunnel)
 Request = Load | Unload | Post | Prepare | Run | Measure | CleanUp
 TO_WORKER: Final[Decoder[Request]] = Decoder(Request)
 ORDER: Final[Decoder[Ack | Stop]] = Decoder(Ack | Stop)
 SAMPLE: Final[Decoder[Sample | None]] = Decoder(Sample | None)
 DONE: Final = Decoder(Done)
 WELCOME: Final = Decoder(Welcome)
-CLEAR: Final = Decoder(Clear)
+READY: Final = Decoder(Ready)
 FEATURES: Final = Decoder(Features)
 HEAD: Final = Decoder(Head)
 PREPARED: Final = Decoder(Prepared)

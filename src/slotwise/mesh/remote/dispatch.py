@@ -8,26 +8,26 @@ from slotwise.admission.types import Admitted
 from slotwise.errors import RunnerError
 from slotwise.mesh.link.messages import Use
 from slotwise.mesh.remote.client import LinkClient
-from slotwise.mesh.remote.places import HERE, Places, Seat
+from slotwise.mesh.remote.slots import HERE, Assignment, ModelSlots
 from slotwise.runners.client import RunnerClient
 from slotwise.runners.demand import Demand
 from slotwise.runners.pool import ModelPool
 
-PLACES_TRIED: Final = 3
+MACHINES_TRIED: Final = 3
 """Before a call is told that its model cannot be loaded."""
 
 
 class Dispatch:
     """The server's memory plan sees the call while it queues and while it runs here, and not on a worker."""
 
-    __slots__ = ("_keep_alive_s", "_local", "_places", "_pool", "_rank", "_slots", "_use")
+    __slots__ = ("_keep_alive_s", "_local", "_pool", "_rank", "_slots", "_use", "_width")
 
-    def __init__(self, pool: ModelPool, places: Places, rank: int, keep_alive_s: float | None) -> None:
-        self._pool, self._places, self._rank, self._keep_alive_s = pool, places, rank, keep_alive_s
+    def __init__(self, pool: ModelPool, slots: ModelSlots, rank: int, keep_alive_s: float | None) -> None:
+        self._pool, self._slots, self._rank, self._keep_alive_s = pool, slots, rank, keep_alive_s
         self._local: Demand | None = None
 
     def __enter__(self) -> Self:
-        if self._places.local_slots:
+        if self._slots.local_slots:
             self._want_here()
         return self
 
@@ -37,33 +37,33 @@ class Dispatch:
             self._local = None
 
     def runner(self, admitted: Admitted | None = None, /) -> AbstractAsyncContextManager[RunnerClient]:
-        self._slots = 0 if admitted is None else len(admitted.lease.slots) or 1
-        if self._local is None or self._places.has_workers:
+        self._width = 0 if admitted is None else len(admitted.lease.slots) or 1
+        if self._local is None or self._slots.has_workers:
             return self._anywhere(admitted)
         self._use = self._local.runner()
         return self
 
     # These two are all that a model without workers passes through.
     async def __aenter__(self) -> RunnerClient:
-        self._places.take_here(self._slots)
+        self._slots.take_here(self._width)
         try:
             return await self._use.__aenter__()
         except BaseException:
-            self._places.give_here(self._slots)
+            self._slots.give_here(self._width)
             raise
 
     async def __aexit__(self, *_: object) -> None:
         await self._use.__aexit__()
-        self._places.give_here(self._slots)
+        self._slots.give_here(self._width)
 
     @asynccontextmanager
     async def _anywhere(self, admitted: Admitted | None) -> AsyncIterator[RunnerClient]:
-        for tries_left in reversed(range(PLACES_TRIED)):
+        for tries_left in reversed(range(MACHINES_TRIED)):
             async with AsyncExitStack() as held:
-                await self._places.take(seat := Seat(admitted, self._slots, self._rank))
-                held.callback(self._places.give, seat)
+                await self._slots.take(call := Assignment(admitted, self._width, self._rank))
+                held.callback(self._slots.give, call)
                 try:
-                    client = await (self._on_worker(seat) if seat.session else self._here(held))
+                    client = await (self._on_worker(call) if call.session else self._here(held))
                 except RunnerError:
                     if not tries_left:
                         raise
@@ -75,24 +75,24 @@ class Dispatch:
         try:
             return await held.enter_async_context((self._local or self._want_here()).runner())
         except RunnerError:
-            self._places.shun(HERE)
+            self._slots.avoid(HERE)
             self.__exit__()
             raise
 
-    async def _on_worker(self, seat: Seat) -> RunnerClient:
-        assert seat.session is not None
+    async def _on_worker(self, call: Assignment) -> RunnerClient:
+        assert call.session is not None
         self.__exit__()
-        claim_id = seat.claim.claim_id if seat.claim else None
-        use = Use(self._places.name, self._rank, self._keep_alive_s, claim_id)
-        worker_id = seat.session.worker.worker_id
-        client = LinkClient(seat.session, use, lambda: self._places.shun(worker_id))
-        seat.on_fenced = client.fence
-        if seat.claim is not None and seat.claim.fenced:
-            client.fence(seat.claim.fenced)
+        claim_id = call.claim.claim_id if call.claim else None
+        use = Use(self._slots.name, self._rank, self._keep_alive_s, claim_id)
+        worker_id = call.session.worker.worker_id
+        client = LinkClient(call.session, use, lambda: self._slots.avoid(worker_id))
+        call.on_fenced = client.fence
+        if call.claim is not None and call.claim.fenced:
+            client.fence(call.claim.fenced)
         await client.learn_features()
         return client
 
     def _want_here(self) -> Demand:
-        model, _ = self._pool.resolve(self._places.name)
+        model, _ = self._pool.resolve(self._slots.name)
         self._local = self._pool.demand(model, self._rank, self._keep_alive_s).__enter__()
         return self._local

@@ -15,22 +15,22 @@ from slotwise.mesh.link.messages import (
     Began,
     Ended,
     Gap,
-    Health,
     Measure,
+    OpHealth,
+    OpNote,
     Output,
-    Progress,
     Run,
     Stop,
     Update,
 )
 from slotwise.mesh.link.stream import LinkLost, Stream
-from slotwise.mesh.remote.passage import Passage
+from slotwise.mesh.remote.channel import Channel
 
 
 class RemoteExecution(Execution):
-    def __init__(self, passage: Passage, run: Run, launch: Launch, *, reads_results: bool) -> None:
-        self._passage, self._run, self._launch, self._reads_results = passage, run, launch, reads_results
-        self.handle = {"worker_id": passage.berth.worker.worker_id}
+    def __init__(self, channel: Channel, run: Run, launch: Launch, *, reads_results: bool) -> None:
+        self._channel, self._run, self._launch, self._reads_results = channel, run, launch, reads_results
+        self.handle = {"worker_id": channel.crew.worker.worker_id}
         self._received = 0
         self._began = asyncio.Event()
         self._end: Ended | None = None
@@ -38,13 +38,11 @@ class RemoteExecution(Execution):
         """Why the op is being stopped from here."""
         self._grace_s: float | None = None
         self._to_say = asyncio.Event()
-        self._health: Health | None = None
+        self._health: OpHealth | None = None
         self._report: Callable[[str | None, int | None], None] | None = None
-        self._following = asyncio.create_task(passage.across_links(self._follow))
+        self._following = asyncio.create_task(channel.across_links(self._follow))
         self._following.add_done_callback(lambda _: self._began.set())
-        passage.berth.lease.on_interrupt(
-            lambda: self._fail(WorkerLost("the op lost its lease on the worker"))
-        )
+        channel.crew.lease.on_interrupt(lambda: self._fail(WorkerLost("the op lost its lease on the worker")))
 
     async def begun(self) -> None:
         """Raises if the op ended, or was lost, before it could start."""
@@ -70,7 +68,7 @@ class RemoteExecution(Execution):
         self._following.exception()
 
     async def stats(self) -> Sample | None:
-        if (session := self._passage.session) is None:
+        if (session := self._channel.session) is None:
             return None
         return await session.link.ask(Measure(self._run.attempt_id), messages.SAMPLE)
 
@@ -97,7 +95,7 @@ class RemoteExecution(Execution):
         try:
             while self._end is None:
                 updates = await stream.hear(messages.UPDATES, messages.LARGE_BYTES)
-                self._passage.check_claim()
+                self._channel.check_claim()
                 if (updates.fencing_token, updates.first) != (self._run.fencing_token, self._received):
                     raise Unavailable("the worker's updates on the op are out of order")
                 for update in updates.items:
@@ -123,7 +121,7 @@ class RemoteExecution(Execution):
         match update:
             case Output(stream, data):
                 self._launch.on_output(stream, data)
-            case Progress(text):
+            case OpNote(text):
                 self._launch.on_progress(text)
             case Gap():
                 self._launch.on_progress(
@@ -136,7 +134,7 @@ class RemoteExecution(Execution):
             case Began(address):
                 self.address = address
                 self._began.set()
-            case Health(error, max_restarts):
+            case OpHealth(error, max_restarts):
                 self._health = update
                 if self._report is not None:
                     self._report(error, max_restarts)

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Self
 
-from slotwise.admission import AsyncScheduler
+from slotwise.admission.scheduler import AsyncScheduler
 from slotwise.errors import Conflict
 from slotwise.jobs.providers.process import LOOPBACK
 from slotwise.mesh.link import messages
 from slotwise.mesh.link.connection import Link, Socket, splice
-from slotwise.mesh.link.messages import Done, Hello, Preempt, Tunnel, Welcome
+from slotwise.mesh.link.messages import Done, Hello, Preempt, Ready, Tunnel, Welcome
 from slotwise.mesh.link.stream import Stream
 from slotwise.mesh.records import Worker
 from slotwise.mesh.registry import Registry
-from slotwise.mesh.remote.berths import Berths
+from slotwise.mesh.remote.crew_claims import CrewClaims
 from slotwise.mesh.remote.models import MeshModels
 from slotwise.mesh.remote.ops import RemoteOps
 from slotwise.mesh.remote.sessions import Session, Sessions, takes_work
@@ -37,9 +37,9 @@ class Fleet:
         self._registry, self._scheduler, self._pool = registry, scheduler, pool
         self._listen, self._job_is_running = listen, job_is_running
         self._sessions = Sessions(registry, self._worker_changed)
-        self._berths = Berths(scheduler, registry, self._sessions)
+        self._crew_claims = CrewClaims(scheduler, registry, self._sessions)
         self.models = MeshModels(pool, scheduler, registry, self._sessions)
-        self.ops = RemoteOps(self._berths, registry, self._sessions, stopping)
+        self.ops = RemoteOps(self._crew_claims, registry, self._sessions, stopping)
         self._tasks: set[asyncio.Task[None]] = set()
         self._stack = contextlib.AsyncExitStack()
         self._tunnel_port: int | None = None
@@ -74,15 +74,18 @@ class Fleet:
     async def _answer(self, worker: Worker, link: Link, stream: Stream) -> None:
         request = await stream.hear(messages.TO_SERVER)
         session = self._sessions.get(worker.worker_id)
-        is_greeted = session is not None and session.link is link
+        greeted = session if session is not None and session.link is link else None
         match request:
-            case Hello() if not is_greeted:
+            case Hello() if not greeted:
                 await self._greet(worker, link, request, stream)
-            case Preempt(model) if is_greeted:
+            case Ready(facts) if greeted:
+                greeted.facts, greeted.features = facts, {}
+                await stream.say(Done())
+            case Preempt(model) if greeted:
                 if resource_id := self.models.resource_on(worker, model):
                     await self._scheduler.preempt(resource_id)
                 await stream.say(Done())
-            case Tunnel() if is_greeted:
+            case Tunnel() if greeted:
                 await splice(stream, *await asyncio.open_connection(LOOPBACK, await self._port()))
             case _:
                 raise Conflict("a link starts with one Hello")
@@ -92,12 +95,12 @@ class Fleet:
             raise Conflict(
                 "the worker is OFFLINE; it must recover, and then reconcile", code="worker_offline"
             )
-        self._sessions.admit(worker, link, hello.tenure)
+        self._sessions.admit(worker, link, hello.epoch)
         stale = [each for each in hello.attempts if not self.ops.is_current(worker.worker_id, each)]
         running = set(filter(self._job_is_running, hello.jobs))
         await stream.say(Welcome(stale, [job_id for job_id in hello.jobs if job_id not in running]))
-        clear = await stream.hear(messages.CLEAR)
-        self._sessions.open(Session(worker, link, running, clear.facts))
+        ready = await stream.hear(messages.READY)
+        self._sessions.open(Session(worker, link, running, ready.facts))
         await stream.say(Done())
 
     async def _port(self) -> int:
@@ -109,7 +112,7 @@ class Fleet:
     def _worker_changed(self, worker: Worker) -> None:
         self.models.worker_changed(worker)
         if not takes_work(worker):
-            self._registry.wake()  # Ops that were waiting for this very worker may now go elsewhere.
+            self._registry.selector.wake()  # Ops that were waiting for this very worker may now go elsewhere.
         if self._registry.get(worker.worker_id) is None:
-            self._tasks.add(task := asyncio.create_task(self._berths.forget(worker)))
+            self._tasks.add(task := asyncio.create_task(self._crew_claims.forget(worker)))
             task.add_done_callback(self._tasks.discard)

@@ -9,37 +9,38 @@ from typing import Any, Final
 import msgspec
 
 from slotwise import limits
-from slotwise.admission import AsyncScheduler
+from slotwise.admission.scheduler import AsyncScheduler
 from slotwise.admission.types import Resource
-from slotwise.auth import Grant
+from slotwise.auth.grant import Grant
 from slotwise.errors import Conflict, SlotwiseError
 from slotwise.mesh.link import messages
 from slotwise.mesh.link.stream import LinkLost
-from slotwise.mesh.records import Worker
+from slotwise.mesh.records import Worker, Workload
 from slotwise.mesh.registry import Registry
 from slotwise.mesh.remote import offers
 from slotwise.mesh.remote.client import LinkClient
 from slotwise.mesh.remote.dispatch import Dispatch
-from slotwise.mesh.remote.offers import Key, Scope, Source, WorkerModel
-from slotwise.mesh.remote.places import Places
+from slotwise.mesh.remote.offers import SHARED, Key, Scope, Supplier, WorkerModel
 from slotwise.mesh.remote.sessions import Sessions
+from slotwise.mesh.remote.slots import ModelSlots
+from slotwise.mesh.workloads import model_workload
 from slotwise.runners.catalogue import Catalogue, Model
 from slotwise.runners.pool import ModelPool
 
 RETRY_S: Final = 2.0
 
-logger = logging.getLogger("slotwise.mesh")
+logger = logging.getLogger(__name__)
 
 
 class MeshModels:
-    """Places are the truth about room. Resources and catalogues follow them, a commit behind."""
+    """`ModelSlots` are the truth about room. Resources and catalogues follow them, a commit behind."""
 
     def __init__(
         self, pool: ModelPool, scheduler: AsyncScheduler, registry: Registry, sessions: Sessions
     ) -> None:
         self._pool, self._scheduler, self._registry, self._sessions = pool, scheduler, registry, sessions
-        self._places: dict[Key, Places] = {}
-        self._sources: dict[str, list[Source]] = {}
+        self._slots: dict[Key, ModelSlots] = {}
+        self._suppliers: dict[str, list[Supplier]] = {}
         self._fingerprints: dict[str, object] = {}
         self._published: dict[str, dict[str, Any]] = {}
         self._models: dict[Scope, list[WorkerModel]] = {}
@@ -50,25 +51,25 @@ class MeshModels:
         self._troubles: set[str] = set()
 
     def catalogue_for(self, grant: Grant | None, /) -> Catalogue:
-        if not self._models:
-            return self._pool.catalogue
-        scope = None if grant is None else (grant.tenant_id, grant.application_id)
-        scope = scope if scope in self._models else None
+        return self.catalogue_in(offers.scope_of(grant)) if self._models else self._pool.catalogue
+
+    def catalogue_in(self, scope: Scope) -> Catalogue:
+        scope = scope if scope in self._models else SHARED
         if scope not in self._catalogues:
-            own = self._models[scope] if scope else []
+            own = [] if scope == SHARED else self._models[scope]
             # While a tenant's workers are away, a model that the server also has is served by the server.
             self._catalogues[scope] = offers.catalogue_of(
                 [
                     *(m for m in own if m not in self._idle),
                     *self._pool.list(),
-                    *self._models.get(None, ()),
+                    *self._models.get(SHARED, ()),
                     *own,
                 ]
             )
         return self._catalogues[scope]
 
     def demand(self, model: Model, rank: int, keep_alive: float | None = None, /) -> Dispatch:
-        return Dispatch(self._pool, self._places_of(model), rank, keep_alive)
+        return Dispatch(self._pool, self._slots_of(model), rank, keep_alive)
 
     async def warm(self, model: Model, rank: int, keep_alive: float | None, /) -> None:
         with self.demand(model, rank, keep_alive) as demand:
@@ -77,26 +78,30 @@ class MeshModels:
                     await client.load()
 
     async def cool(self, model: Model, /) -> None:
-        places = self._places_of(model)
-        if places.local_slots:
+        slots = self._slots_of(model)
+        if slots.local_slots:
             await self._pool.unload(model.name)
-        for session in places.linked():
+        for session in slots.linked():
             with contextlib.suppress(LinkLost):
                 await session.link.ask(messages.Unload(model.name), messages.DONE)
+
+    def workload_of(self, model: Model) -> Workload | None:
+        """What a call to this model asks of a worker. None while no linked worker offers it."""
+        slots = self._slots_of(model)
+        return slots.workload if slots.linked() else None
 
     def resource_on(self, worker: Worker, name: str) -> str | None:
         """The resource under whose leases the worker runs that model."""
         scope = offers.scope_of(worker)
         if worker.offer(name) is None:
             return None
-        return next(
-            (m.resource_id for m in self._models.get(scope, ()) if m.name == name), None if scope else name
-        )
+        own = (model.resource_id for model in self._models.get(scope, ()) if model.name == name)
+        return next(own, name if scope == SHARED else None)
 
     def pool_changed(self) -> None:
         local = self._pool.catalogue.models
-        for (scope, name), places in self._places.items():
-            places.local_slots = local[name].slots if scope is None and name in local else 0
+        for (scope, name), slots in self._slots.items():
+            slots.local_slots = local[name].slots if scope == SHARED and name in local else 0
         # The pool has just set its resources as if there were no workers.
         self._published = {name: {} for name in self._published}
         self._catalogues.clear()
@@ -113,16 +118,16 @@ class MeshModels:
             facts = (
                 session.facts
                 if session
-                else {s.model.name: s.model.facts for s in self._sources.get(worker_id, ())}
+                else {s.model.name: s.model.facts for s in self._suppliers.get(worker_id, ())}
             )
             models = (offers.read_offer(worker, each, facts.get(each.name)) for each in offered)
-            self._sources[worker_id] = [Source(worker, model, in_service) for model in models if model]
+            self._suppliers[worker_id] = [Supplier(worker, model, in_service) for model in models if model]
             self._fingerprints[worker_id] = fingerprint
             if not offered:
-                del self._sources[worker_id], self._fingerprints[worker_id]
+                del self._suppliers[worker_id], self._fingerprints[worker_id]
             self._outdated.set()
-        for source in self._sources.get(worker_id, ()):
-            self._places_of(source.model).serve()
+        for supplier in self._suppliers.get(worker_id, ()):
+            self._slots_of(supplier.model).serve()
 
     async def keep_published(self) -> None:
         while True:
@@ -134,11 +139,13 @@ class MeshModels:
     async def publish(self) -> bool:
         """False if something is left to do later."""
         self._outdated.clear()
-        found = offers.by_model(source for sources in self._sources.values() for source in sources)
-        for sources in found.values():
-            self._places_of(sources[0].model).set_workers([(s.worker, s.model.slots) for s in sources])
-        for key in self._places.keys() - found.keys():
-            self._places[key].set_workers([])
+        found = offers.by_model(supplier for suppliers in self._suppliers.values() for supplier in suppliers)
+        for suppliers in found.values():
+            self._slots_of(suppliers[0].model).set_workers(
+                {s.worker.worker_id: s.model.slots for s in suppliers}
+            )
+        for key in self._slots.keys() - found.keys():
+            self._slots[key].set_workers({})
         try:
             complete = await self._set_resources(found)
         except SlotwiseError as error:
@@ -148,23 +155,22 @@ class MeshModels:
             self._troubles.clear()
         return complete
 
-    async def _set_resources(self, found: dict[Key, list[Source]]) -> bool:
+    async def _set_resources(self, found: dict[Key, list[Supplier]]) -> bool:
         registered = {resource.resource_id: resource for resource in await self._scheduler.list_resources()}
         local = self._pool.catalogue.models
         wanted = {name: model.resource() for name, model in local.items()}
         models: dict[Scope, list[WorkerModel]] = defaultdict(list)
         idle = set()
-        for (scope, name), sources in found.items():
-            slots = sum(source.model.slots for source in sources if source.in_service)
-            if scope is None and name in local:
+        for (scope, name), suppliers in found.items():
+            slots = sum(supplier.model.slots for supplier in suppliers if supplier.in_service)
+            if scope == SHARED and name in local:
                 wanted[name]["capacity"] = min(local[name].slots + slots, limits.CAPACITY)
                 self._published.setdefault(name, {})
                 continue
-            if scope is None and name in self._published:
-                registered.pop(
-                    name, None
-                )  # It is ours even if it was made for a model that the server had too.
-            model = offers.with_resource_id(sources[0].model, registered, wanted)
+            if scope == SHARED and name in self._published:
+                # It is ours even if it was made for a model that the server had too.
+                registered.pop(name, None)
+            model = offers.with_resource_id(suppliers[0].model, registered, wanted)
             wanted[model.resource_id] = model.resource() | {"capacity": min(slots, limits.CAPACITY)}
             self._published.setdefault(model.resource_id, {})
             models[scope].append(model)
@@ -207,11 +213,15 @@ class MeshModels:
             return False
         return True
 
-    def _places_of(self, model: Model) -> Places:
-        key = model.scope if isinstance(model, WorkerModel) else None, model.name
-        if (places := self._places.get(key)) is None:
-            local = self._pool.catalogue.models.get(model.name) if key[0] is None else None
-            places = self._places[key] = Places(
-                model.name, self._registry, self._sessions, local.slots if local else 0
+    def _slots_of(self, model: Model) -> ModelSlots:
+        scope, name = model.scope if isinstance(model, WorkerModel) else SHARED, model.name
+        if (slots := self._slots.get((scope, name))) is None:
+            local = self._pool.catalogue.models.get(name) if scope == SHARED else None
+            slots = self._slots[scope, name] = ModelSlots(
+                name,
+                model_workload(name, *scope),
+                self._registry,
+                self._sessions,
+                local.slots if local else 0,
             )
-        return places
+        return slots

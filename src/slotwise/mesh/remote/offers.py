@@ -11,16 +11,19 @@ import msgspec
 
 from slotwise import limits
 from slotwise.admission.types import Resource
-from slotwise.auth.grant import ROOT_TENANT
+from slotwise.auth.grant import DEFAULT_APPLICATION, ROOT_TENANT, Grant
 from slotwise.mesh.link.messages import Offer
 from slotwise.mesh.records import OfferedModel, Worker
 from slotwise.runners.catalogue import Catalogue, Model
 from slotwise.runners.facts import Facts
 from slotwise.runners.settings import QUEUE_FIELDS, ModelSettings
 
-Scope = tuple[str, str] | None
-"""The tenant and application that a worker serves. None is everyone."""
+Scope = tuple[str, str]
+"""A tenant and an application."""
 Key = tuple[Scope, str]
+
+SHARED: Final[Scope] = ROOT_TENANT, DEFAULT_APPLICATION
+"""The server's own. Its models, and those of its workers, serve everyone."""
 
 _MARK: Final = "workers"
 """In the `location` of a resource that stands for nothing but workers' slots."""
@@ -42,18 +45,19 @@ class WorkerModel(Model):
         return self.own_resource_id
 
     def resource(self) -> dict[str, Any]:
-        where = {"location": _location(self.scope), "tenant_id": self.scope and self.scope[0]}
-        return Model.resource(self) | where
+        tenant_id = None if self.scope == SHARED else self.scope[0]
+        return Model.resource(self) | {"location": _location(self.scope), "tenant_id": tenant_id}
 
 
-class Source(NamedTuple):
+class Supplier(NamedTuple):
     worker: Worker
     model: WorkerModel
     in_service: bool
 
 
-def scope_of(worker: Worker) -> Scope:
-    return None if worker.tenant_id == ROOT_TENANT else (worker.tenant_id, worker.application_id)
+def scope_of(member: Worker | Grant | None) -> Scope:
+    """None is a caller without a grant."""
+    return SHARED if member is None else (member.tenant_id, member.application_id)
 
 
 def read_offer(worker: Worker, offered: OfferedModel, facts: Facts | None) -> WorkerModel | None:
@@ -86,12 +90,12 @@ def read_offer(worker: Worker, offered: OfferedModel, facts: Facts | None) -> Wo
     )
 
 
-def by_model(sources: Iterable[Source]) -> dict[Key, list[Source]]:
-    """The server's own come first. Within a model, the first source describes it: the widest in service."""
-    found: dict[Key, list[Source]] = defaultdict(list)
-    for source in sorted(sources, key=lambda s: (not s.in_service, -s.model.slots, s.worker.worker_id)):
-        found[source.model.scope, source.model.name].append(source)
-    return dict(sorted(found.items(), key=lambda item: item[0][0] or ()))
+def by_model(suppliers: Iterable[Supplier]) -> dict[Key, list[Supplier]]:
+    """The server's own come first. Within a model, the first supplier describes it: the widest in service."""
+    found: dict[Key, list[Supplier]] = defaultdict(list)
+    for supplier in sorted(suppliers, key=lambda s: (not s.in_service, -s.model.slots, s.worker.worker_id)):
+        found[supplier.model.scope, supplier.model.name].append(supplier)
+    return dict(sorted(found.items(), key=lambda item: (item[0][0] != SHARED, item[0][0])))
 
 
 def is_for_workers(resource: Resource) -> bool:
@@ -102,7 +106,7 @@ def with_resource_id(
     model: WorkerModel, registered: Mapping[str, Resource], taken: Container[str]
 ) -> WorkerModel:
     """A model keeps the resource that it has, except that a tenant's makes way for one of the server's."""
-    long = f"{model.name}#{'/'.join(model.scope or (_MARK,))}"
+    long = f"{model.name}#{_MARK if model.scope == SHARED else '/'.join(model.scope)}"
     if len(long.encode()) > limits.ID_BYTES or long in taken:
         long = (
             f"{model.name[:32]}#{hashlib.sha256(ascii((model.scope, model.name)).encode()).hexdigest()[:32]}"
@@ -111,7 +115,7 @@ def with_resource_id(
     free = model.name not in taken and (
         holder is None
         or holder.location == _location(model.scope)
-        or (model.scope is None and is_for_workers(holder))
+        or (model.scope == SHARED and is_for_workers(holder))
     )
     return dataclasses.replace(model, own_resource_id=model.name if free and long not in registered else long)
 
@@ -134,4 +138,4 @@ def catalogue_of(models: Iterable[Model]) -> Catalogue:
 
 
 def _location(scope: Scope) -> dict[str, Any]:
-    return {_MARK: list(scope or ())}
+    return {_MARK: [] if scope == SHARED else list(scope)}

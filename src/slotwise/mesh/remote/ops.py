@@ -9,39 +9,44 @@ import msgspec
 
 from slotwise.errors import SlotwiseError
 from slotwise.jobs.providers.base import Execution, Handle, Launch
-from slotwise.jobs.providers.workers import Errand, Posting, Workers
+from slotwise.jobs.providers.workers import ClaimedWorker, WorkerRequest, Workers
 from slotwise.mesh.link import messages
 from slotwise.mesh.link.messages import CleanUp, Prepare, Run
 from slotwise.mesh.link.stream import Stream
 from slotwise.mesh.registry import Registry
-from slotwise.mesh.remote.berths import Berths
+from slotwise.mesh.remote.channel import Channel
+from slotwise.mesh.remote.crew_claims import CrewClaims
 from slotwise.mesh.remote.execution import RemoteExecution
-from slotwise.mesh.remote.passage import Passage
 from slotwise.mesh.remote.sessions import Sessions
 
 
 class RemoteOps(Workers):
     def __init__(
-        self, berths: Berths, registry: Registry, sessions: Sessions, stopping: asyncio.Event
+        self, crew_claims: CrewClaims, registry: Registry, sessions: Sessions, stopping: asyncio.Event
     ) -> None:
-        self._berths, self._registry, self._sessions, self._stopping = berths, registry, sessions, stopping
-        self._postings: dict[str, _Posting] = {}
+        self._crew_claims, self._registry, self._sessions, self._stopping = (
+            crew_claims,
+            registry,
+            sessions,
+            stopping,
+        )
+        self._claimed_workers: dict[str, _ClaimedWorker] = {}
         self._started_at_s = time.monotonic()
 
     @contextlib.asynccontextmanager
-    async def assign(self, errand: Errand) -> AsyncIterator[Posting]:
-        async with self._berths.hold(errand) as berth:
-            posting = _Posting(Passage(berth, self._sessions, self._stopping), errand)
-            self._postings[posting.attempt_id] = posting
+    async def assign(self, request: WorkerRequest) -> AsyncIterator[ClaimedWorker]:
+        async with self._crew_claims.hold(request) as crew:
+            claimed = _ClaimedWorker(Channel(crew, self._sessions, self._stopping), request)
+            self._claimed_workers[claimed.attempt_id] = claimed
             try:
-                await posting.prepare()
-                yield posting
+                await claimed.prepare()
+                yield claimed
             finally:
-                del self._postings[posting.attempt_id]
+                del self._claimed_workers[claimed.attempt_id]
 
     def is_current(self, worker_id: str, attempt_id: str) -> bool:
-        posting = self._postings.get(attempt_id)
-        return posting is not None and self._registry.holds(worker_id, posting.claim_id)
+        claimed = self._claimed_workers.get(attempt_id)
+        return claimed is not None and self._registry.holds(worker_id, claimed.claim_id)
 
     async def recover(self, job_id: str, handles: Sequence[Handle]) -> None:
         """A worker ends the last server's ops before it links to this one, or else when its time runs out."""
@@ -62,27 +67,27 @@ class RemoteOps(Workers):
                 raise outcome
 
 
-class _Posting(Posting):
-    def __init__(self, passage: Passage, errand: Errand) -> None:
-        self._passage, self._errand = passage, errand
-        self.worker_id, self.claim_id = passage.berth.worker.worker_id, passage.berth.claim.claim_id
-        self.attempt_id = f"{self.claim_id}/{errand.op.id}/{errand.attempt}"
+class _ClaimedWorker(ClaimedWorker):
+    def __init__(self, channel: Channel, request: WorkerRequest) -> None:
+        self._channel, self._request = channel, request
+        self.worker_id, self.claim_id = channel.crew.worker.worker_id, channel.crew.claim.claim_id
+        self.attempt_id = f"{self.claim_id}/{request.op.id}/{request.attempt}"
 
     async def prepare(self) -> None:
         async def ask(stream: Stream) -> str | None:
-            assert self._passage.session is not None
-            self._passage.session.job_ids.add(self._errand.job_id)
-            await stream.say(Prepare(self._errand.job_id, self._errand.op.type))
+            assert self._channel.session is not None
+            self._channel.session.job_ids.add(self._request.job_id)
+            await stream.say(Prepare(self._request.job_id, self._request.op.type))
             return (await stream.hear(messages.PREPARED)).host
 
-        self.host = await self._passage.across_links(ask)
+        self.host = await self._channel.across_links(ask)
 
     async def start(self, launch: Launch) -> Execution:
-        op, berth = self._errand.op, self._passage.berth
+        op, crew = self._request.op, self._channel.crew
         run = Run(
             attempt_id=self.attempt_id,
             claim_id=self.claim_id,
-            fencing_token=berth.lease.fencing_token,
+            fencing_token=crew.lease.fencing_token,
             received=0,
             job_id=launch.job_id,
             op_id=launch.op_id,
@@ -91,8 +96,8 @@ class _Posting(Posting):
             args=msgspec.to_builtins(launch.args),
             env=dict(launch.env),
         )
-        launch.on_progress(f"running on the worker {berth.worker.name!r}")
-        execution = RemoteExecution(self._passage, run, launch, reads_results=bool(op.results))
+        launch.on_progress(f"running on the worker {crew.worker.name!r}")
+        execution = RemoteExecution(self._channel, run, launch, reads_results=bool(op.results))
         try:
             await execution.begun()
         except BaseException:

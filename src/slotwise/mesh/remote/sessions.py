@@ -17,7 +17,7 @@ UNLINKED_TIMEOUTS: Final = 2.5
 """A worker sends heartbeats only while it takes itself for linked, which it may for 1.25 timeouts after the
 link has ended here. One timeout later it has stopped its work."""
 
-logger = logging.getLogger("slotwise.mesh")
+logger = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class Sessions:
         self._links: dict[str, Link] = {}
         """Also those whose greeting is not over."""
         self._ready: dict[str, Session] = {}
-        self._tenures: dict[str, str] = {}
+        self._epochs: dict[str, str] = {}
         self._fences: dict[str, asyncio.TimerHandle] = {}
         self._listeners: set[asyncio.Future[None]] = set()
 
@@ -57,9 +57,9 @@ class Sessions:
         change.add_done_callback(self._listeners.discard)
         return change
 
-    def admit(self, worker: Worker, link: Link, tenure: str) -> None:
+    def admit(self, worker: Worker, link: Link, epoch: str) -> None:
         worker_id = worker.worker_id
-        resumes = self._tenures.get(worker_id) == tenure
+        resumes = self._epochs.get(worker_id) == epoch
         if (earlier := self._links.get(worker_id)) is not None:
             if not resumes:  # If that one is dead, its link will soon fall silent.
                 raise Conflict(
@@ -67,7 +67,7 @@ class Sessions:
                     code="already_linked",
                 )
             earlier.close("the worker connected again")
-        self._links[worker_id], self._tenures[worker_id] = link, tenure
+        self._links[worker_id], self._epochs[worker_id] = link, epoch
         link.on_closed = lambda: self._ended(worker, link)
         if not resumes:
             self._registry.fence(worker_id)
@@ -78,7 +78,7 @@ class Sessions:
             self._cancel_fence(session.worker.worker_id)
             logger.info("The worker %r is linked.", session.worker.name)
             self._announce(session.worker)
-            self._registry.wake()
+            self._registry.selector.wake()
 
     def follow(self, worker: Worker) -> None:
         """Hears of each change in the registry."""
@@ -86,7 +86,7 @@ class Sessions:
             if link := self._links.get(worker.worker_id):
                 link.close("the worker is OFFLINE")
             self._cancel_fence(worker.worker_id)
-            self._tenures.pop(worker.worker_id, None)
+            self._epochs.pop(worker.worker_id, None)
         self._announce(worker)
 
     def close(self) -> None:

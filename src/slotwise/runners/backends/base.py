@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slotwise.errors import InvalidInput
-from slotwise.processes import spawn
+from slotwise.processes.child import spawn
 from slotwise.runners.backends.http import HttpClient
 from slotwise.runners.instance import RunnerInstance
 from slotwise.runners.models.weights import Weights
@@ -40,6 +40,9 @@ class Backend(ABC):
     """Drives one runner. The manager cancels a step when the process exits or the time is up."""
 
     program: str
+    pulse_path: str
+    """The GET that best shows that the runner still does its work."""
+    http: HttpClient
 
     def __init__(self, instance: RunnerInstance, launch: Launch) -> None:
         self.instance = instance
@@ -61,9 +64,9 @@ class Backend(ABC):
     ) -> LoadOptions:
         """Returns, once the model answers, the options that the runner really took."""
 
-    def _connect(self, address: str) -> HttpClient:
+    def _connect(self, address: str) -> None:
         self.instance.address = address
-        return HttpClient(address, self.instance.diagnose, count_request=self.instance.count_request)
+        self.http = HttpClient(address, self.instance.diagnose, count_request=self.instance.count_request)
 
     async def close(self) -> None:
         if hasattr(self.instance, "client"):

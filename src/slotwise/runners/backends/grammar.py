@@ -1,16 +1,16 @@
 """Turns a JSON Schema into a GBNF grammar, which is all the structured output that Ollama's runner knows.
 
 Structure is enforced: types, properties, items, enums, unions and references. Ranges and patterns are not.
+A grammar that the runner cannot parse ends it, with everyone's replies, so none may leave this module.
 """
 
+import graphlib
 import json
 from typing import Any
 
 from slotwise import limits
 from slotwise.errors import InvalidInput
-from slotwise.limits import NESTING
-
-ITEM_COUNT = 1_000
+from slotwise.limits import GRAMMAR_ITEMS, NESTING
 
 _BASE = r"""
 gap ::= | " " | "\n" [ \t]{0,16}
@@ -24,6 +24,7 @@ pair ::= string ":" gap any
 object ::= "{" gap (pair ("," gap pair)*)? gap "}"
 any ::= object | array | string | number | boolean | null
 """
+_UNUSABLE = "response_format has a schema that cannot be used"
 _TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
 
@@ -31,8 +32,11 @@ def grammar_for(schema: Any) -> str:
     builder = _Builder(schema)
     try:
         root = builder.rule(schema, 0)
+        graphlib.TopologicalSorter(builder.unions).prepare()
+    except graphlib.CycleError:
+        raise InvalidInput(f"{_UNUSABLE}: a union has itself as a member") from None
     except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise InvalidInput(f"response_format has a schema that cannot be used: {error}") from None
+        raise InvalidInput(f"{_UNUSABLE}: {error}") from None
     return (
         f"root ::= {root}\n" + "".join(f"r{n} ::= {body}\n" for n, body in enumerate(builder.bodies)) + _BASE
     )
@@ -45,18 +49,21 @@ def _literal(value: object) -> str:
 class _Builder:
     def __init__(self, root: Any) -> None:
         self.bodies: list[str] = []
+        self.unions: dict[str, list[str]] = {}
+        """The only rules that begin with another, and so the only ones that can begin with themselves."""
         self._root = root
         self._names: dict[int, str] = {}
 
     def rule(self, schema: Any, depth: int) -> str:
         """The name is given before the body is built, so that a schema can refer to itself."""
-        if depth > NESTING or len(self.bodies) > limits.GRAMMAR_RULES:
-            raise ValueError("it is too large")
+        if depth > NESTING:
+            raise ValueError(f"it nests deeper than {NESTING} levels")
         schema = self._resolved(schema)
         if not isinstance(schema, dict):
             return "any"
         if id(schema) not in self._names:
-            index = len(self.bodies)
+            if (index := len(self.bodies)) == limits.GRAMMAR_RULES:
+                raise ValueError(f"it needs more than {limits.GRAMMAR_RULES} rules")
             self._names[id(schema)] = f"r{index}"
             self.bodies.append("")
             self.bodies[index] = self._body(schema, depth + 1)
@@ -80,7 +87,8 @@ class _Builder:
         if len(schema.get("allOf", ())) > 1:
             raise ValueError("allOf can have one member only")
         if choices := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
-            return " | ".join(self.rule(choice, depth) for choice in choices)
+            names = self.unions[self._names[id(schema)]] = [self.rule(choice, depth) for choice in choices]
+            return " | ".join(names)
         kinds = schema.get("type") or ("object" if "properties" in schema else _TYPES)
         return " | ".join(
             self._typed(kind, schema, depth) for kind in ([kinds] if isinstance(kinds, str) else kinds)
@@ -90,15 +98,19 @@ class _Builder:
         if kind == "object" and schema.get("properties"):
             return self._object(schema, depth)
         if kind == "array" and "items" in schema:
-            item, least = self.rule(schema["items"], depth), min(int(schema.get("minItems", 0)), ITEM_COUNT)
-            most = int(schema.get("maxItems", ITEM_COUNT + 1))
-            items = (
-                f'({item} ("," gap {item}){{{max(least - 1, 0)},{"" if most > ITEM_COUNT else most - 1}}})'
-            )
-            return f'"[" gap {items}{"" if least else "?"} gap "]"' if most > 0 else '"[]"'
+            return self._array(schema, depth)
         if kind not in _TYPES:
             raise ValueError(f"{kind!r} is not a type")
         return kind
+
+    def _array(self, schema: dict[str, Any], depth: int) -> str:
+        item, least = self.rule(schema["items"], depth), min(int(schema.get("minItems", 0)), GRAMMAR_ITEMS)
+        most = int(schema.get("maxItems", GRAMMAR_ITEMS + 1))
+        if least > most:
+            raise ValueError("minItems is above maxItems")
+        further = f"{max(least - 1, 0)},{'' if most > GRAMMAR_ITEMS else most - 1}"
+        items = f'({item} ("," gap {item}){{{further}}})'
+        return f'"[" gap {items}{"" if least else "?"} gap "]"' if most > 0 else '"[]"'
 
     def _object(self, schema: dict[str, Any], depth: int) -> str:
         """Properties come in the schema's order. Any up to the first required one can be the first."""

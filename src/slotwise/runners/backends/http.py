@@ -63,10 +63,10 @@ class HttpClient(RunnerClient):
             return HttpReply(self, path, body)
         return PlainReply(self, self._dialer, self._url(path).raw_path_qs.encode(), body)
 
-    async def probe(self, path: str) -> tuple[int, dict[str, Any]]:
+    async def probe(self, path: str, timeout_s: float = PROBE_TIMEOUT_S) -> tuple[int, dict[str, Any]]:
         """The status and JSON object of a GET, or status 0 where nothing answers."""
         try:
-            timeout = aiohttp.ClientTimeout(total=PROBE_TIMEOUT_S)
+            timeout = aiohttp.ClientTimeout(total=timeout_s)
             async with self._session.get(self._url(path), timeout=timeout) as response:
                 body = await response.read()
         except _LOST:

@@ -10,11 +10,12 @@ from typing import Any
 
 from slotwise import paths
 from slotwise.errors import Unavailable
-from slotwise.runners.files import locked
+from slotwise.files import locked
 from slotwise.runners.progress import OnProgress, Progress, counter
 
 CHANNEL = "conda-forge"
 PACKAGE = "llama.cpp"
+SETTLE_S = 0.5
 _REMEDY = "put llama-server on PATH, or set executable under [runners]"
 
 
@@ -44,7 +45,11 @@ async def install_llama_server(progress: OnProgress, *, upgrade: bool = False) -
                 return found
             progress(Progress(f"Installing llama.cpp from {CHANNEL} into {home}"))
             await asyncio.to_thread(_remove_unfinished, home)
-            prefix = await _install(home, progress)
+            try:
+                prefix = await _install(home, progress)
+            finally:
+                # Rattler's thread is still in Python when it has answered, and an exit just then aborts.
+                await asyncio.sleep(SETTLE_S)
             (prefix / "complete").touch()
             link = home / f"link-{secrets.token_hex(4)}"
             link.symlink_to(prefix.name)

@@ -24,6 +24,7 @@ ALL_LAYERS = 9999
 
 class LlamaServer(Backend):
     program = "llama-server"
+    pulse_path = "/slots"  # The loop that generates answers it; /health has a thread of its own.
     _folder: Path | None = None
 
     @classmethod
@@ -41,7 +42,8 @@ class LlamaServer(Backend):
         else:
             self._listen = ["--host", "127.0.0.1", "--port", str(free_port())]
             address = f"http://127.0.0.1:{self._listen[3]}"
-        self.instance.client = self._client = self._connect(address)
+        self._connect(address)
+        self.instance.client = self.http
 
     async def load(
         self, weights: Weights, options: LoadOptions, gpu_shares: Mapping[str, int]
@@ -50,23 +52,19 @@ class LlamaServer(Backend):
         await self.launch.start([*flags, *options.extra_args, *self._listen], self.launch.env)
 
         async def healthy() -> bool:
-            return (await self._client.probe("/health"))[0] == 200
+            return (await self.http.probe("/health"))[0] == 200
 
         await poll(healthy)
-        _, props = await self._client.probe("/props")
+        _, props = await self.http.probe("/props")
         if (slots := props.get("total_slots", options.parallel)) < options.parallel:
             raise RunnerError(f"opened {slots} of {options.parallel} slots: set parallel, not extra_args")
-        self._client.features = Features(
+        self.http.features = Features(
             prefill="--no-prefill-assistant" in self._help
             and "--no-prefill-assistant" not in options.extra_args,
             llama_fields=True,
             saves_prompts=bool(options.prompt_cache)
             and all(flag in self._help for flag in ("--cache-ram", "--slot-prompt-similarity")),
             tokenize=True,
-            tools=True,
-            vision=bool(props.get("modalities", {}).get("vision", weights.projector)),
-            embeddings=bool(options.embeddings),
-            reranking=bool(options.reranking),
         )
         context = props.get("default_generation_settings", {}).get("n_ctx")
         return msgspec.structs.replace(options, num_ctx=context or options.num_ctx)

@@ -26,6 +26,7 @@ _REMEDY = 'use an Ollama before 0.30, or backend = "llama-server", which reads t
 
 class OllamaRunner(Backend):
     program = "ollama"
+    pulse_path = "/health"
 
     @classmethod
     async def provide(cls, *, install: bool, progress: OnProgress) -> Path:
@@ -42,13 +43,13 @@ class OllamaRunner(Backend):
                 f"cannot start: {launch.executable} has no `ollama runner` for GGUF files; {_REMEDY}"
             )
         port = free_port()
-        self._http = self._connect(f"http://127.0.0.1:{port}")
-        self.instance.client = self._client = OllamaClient(self._http, self.instance.model)
+        self._connect(f"http://127.0.0.1:{port}")
+        self.instance.client = self._client = OllamaClient(self.http, self.instance.model)
         arguments = ["runner", *engine, "--model", str(self.instance.model_path), "--port", str(port)]
         await launch.start(arguments, self._environment())
 
         async def listening() -> bool:
-            return (await self._http.probe("/health"))[0] == 200
+            return (await self.http.probe("/health"))[0] == 200
 
         await poll(listening)
 
@@ -58,18 +59,16 @@ class OllamaRunner(Backend):
         if options.extra_args or options.reranking:
             raise RunnerError('takes neither extra_args nor reranking: use backend = "llama-server"')
         template = await asyncio.to_thread(ChatTemplate, weights)
-        async with self._http.post(
-            "/load", orjson.dumps(load_request(weights, options, gpu_shares))
-        ) as reply:
+        async with self.http.post("/load", orjson.dumps(load_request(weights, options, gpu_shares))) as reply:
             answer = await reply.read()
         if reply.status != 200 or not orjson.loads(answer).get("Success"):
             raise RunnerError(f"refused to load the model: {answer[:300].decode(errors='replace').strip()}")
 
         async def ready() -> bool:
-            return (await self._http.probe("/health"))[1].get("status") == _READY
+            return (await self.http.probe("/health"))[1].get("status") == _READY
 
         await poll(ready)
-        self._client.serve(template, options)
+        self._client.serve(template)
         return options
 
     def _environment(self) -> dict[str, str]:

@@ -17,7 +17,6 @@ from slotwise.runners.backends.http import HttpClient
 from slotwise.runners.backends.ollama_requests import completion_request, text_messages, texts, unsupported
 from slotwise.runners.backends.prompt import ChatTemplate
 from slotwise.runners.client import Features, RunnerClient, RunnerReply
-from slotwise.runners.settings import LoadOptions
 
 Json = dict[str, Any]
 _STOPPED = 0
@@ -45,9 +44,9 @@ class OllamaClient(RunnerClient):
         self._model = model
         self._template: ChatTemplate | None = None
 
-    def serve(self, template: ChatTemplate, options: LoadOptions) -> None:
+    def serve(self, template: ChatTemplate) -> None:
         self._template = template
-        self.features = Features(prefill=True, llama_fields=True, embeddings=bool(options.embeddings))
+        self.features = Features(prefill=True, llama_fields=True)
 
     async def close(self) -> None:
         await self._http.close()

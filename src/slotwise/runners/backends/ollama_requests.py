@@ -4,6 +4,7 @@ from typing import Any
 
 from slotwise.errors import InvalidInput
 from slotwise.runners.backends.grammar import grammar_for
+from slotwise.runners.client import TOKEN_LIMITS
 
 # The runner reads a missing option as zero, so every one is sent. The values are llama-server's defaults.
 _SAMPLING = {
@@ -28,6 +29,8 @@ def unsupported(what: str) -> InvalidInput:
 
 
 def completion_request(request: dict[str, Any], prompt: str) -> dict[str, Any]:
+    if not prompt:
+        raise InvalidInput("prompt must not be empty")
     if request.get("tools") and request.get("tool_choice") != "none":
         raise unsupported("tool calls")
     if request.get("n") not in (None, 1):
@@ -35,18 +38,13 @@ def completion_request(request: dict[str, Any], prompt: str) -> dict[str, Any]:
     options = {
         name: default if request.get(name) is None else request[name] for name, default in _SAMPLING.items()
     }
-    limits = (request.get(name) for name in ("max_completion_tokens", "max_tokens", "n_predict"))
+    # The runner takes 0 for no limit.
+    num_predict = next((limit or 1 for limit in map(request.get, TOKEN_LIMITS) if limit is not None), -1)
     stop = request.get("stop") or []
     logprobs = request.get("logprobs")
     return {
         "Prompt": prompt,
-        "Options": options
-        | {
-            "num_predict": next(
-                (limit or 1 for limit in limits if limit is not None), -1
-            ),  # 0 means no limit.
-            "stop": [stop] if isinstance(stop, str) else stop,
-        },
+        "Options": options | {"num_predict": num_predict, "stop": [stop] if isinstance(stop, str) else stop},
         "Grammar": _grammar(request),
         "Logprobs": logprobs is not None and logprobs is not False,
         "TopLogprobs": request.get("top_logprobs") or (0 if isinstance(logprobs, bool) else logprobs or 0),
@@ -89,9 +87,11 @@ def _text(content: object) -> str:
 
 
 def _grammar(request: dict[str, Any]) -> str:
+    if request.get("grammar"):  # One with a mistake in it would end the runner.
+        raise unsupported("grammar but that of a JSON schema")
     match request.get("response_format"):
         case {"type": "json_schema", "json_schema": {"schema": schema}} | {"schema": schema}:
             return grammar_for(schema)
         case {"type": "json_object" | "json_schema"}:
             return grammar_for({"type": "object"})
-    return grammar_for(request["json_schema"]) if request.get("json_schema") else request.get("grammar") or ""
+    return grammar_for(request["json_schema"]) if request.get("json_schema") else ""

@@ -7,7 +7,6 @@ from yarl import URL
 
 from slotwise.errors import InvalidInput, RunnerError
 from slotwise.runners.backends.http import HttpClient, HttpReply, PlainReply
-from slotwise.runners.client import Features
 from slotwise.runners.settings import ModelSettings
 
 
@@ -36,7 +35,6 @@ class OpenAIClient(HttpClient):
             )
 
         super().__init__(str(base), diagnose, {"Authorization": f"Bearer {key}"} if key else None, reuse=True)
-        self.features = Features(tools=True, vision=True, embeddings=True, reranking=True)
         self._upstream_model = settings.upstream_model or name
         self._base_is_versioned = base.path.strip("/") != ""
 

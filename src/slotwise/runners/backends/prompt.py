@@ -64,12 +64,14 @@ class ChatTemplate:
             raise RunnerError(f"cannot use the model's chat template: {error}") from None
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-        """The prompt for the assistant's next turn. Call it on a thread: it may take up to RENDER_S."""
+        """The prompt for the assistant's next turn. Call it on a thread, as it may take seconds."""
         deadline = time.monotonic() + limits.TEMPLATE_RENDER_S
 
         def check_clock(frame: FrameType, _event: str, _argument: object) -> Any:
             if time.monotonic() > deadline:
-                raise jinja2.TemplateError("it takes too long")
+                raise jinja2.TemplateError(
+                    f"it takes longer than the limit of {limits.TEMPLATE_RENDER_S:g} s"
+                )
             return check_clock if frame.f_code.co_filename == "<template>" else None
 
         pieces, size, tracer = [], 0, sys.gettrace()

@@ -15,7 +15,6 @@ READ_AHEAD_BYTES: Final = 128 * KIB
 
 _STATUS: Final = re.compile(rb"http/1\.([01]) (\d{3})")
 _HEADER: Final = re.compile(rb"\r\n(content-type|content-length|transfer-encoding|connection):[ \t]*([^\r]*)")
-_LONGEST_SIZE_LINE: Final = KIB
 
 
 class Connection(asyncio.Protocol):
@@ -130,7 +129,7 @@ class Connection(asyncio.Protocol):
         while at < size and not self.ended:
             if not left:
                 if (line_end := received.find(b"\r\n", at)) < 0:
-                    if size - at > _LONGEST_SIZE_LINE:
+                    if size - at > HEAD_BYTES:
                         raise ConnectionError("a chunk of the reply has no size")
                     break
                 line, at = received[at:line_end], line_end + 2

@@ -15,7 +15,7 @@ import msgspec
 
 from slotwise import paths
 from slotwise.errors import InvalidInput, StorageError
-from slotwise.runners.files import locked, write_whole
+from slotwise.files import locked, write_whole
 from slotwise.runners.models.choice import choose_gguf, choose_safetensors
 from slotwise.runners.models.hub import Hub, HubFile
 from slotwise.runners.models.weights import Weights, open_weights
@@ -59,15 +59,32 @@ async def fetch(repository: Repository, progress: OnProgress, *, refresh: bool =
         raise StorageError(f"cannot store {repository} in {home}: {error.strerror or error}") from error
 
 
+async def discard(repository: Repository) -> None:
+    home = _home(repository)
+    try:
+        async with locked(home / "lock"):
+            weights = await asyncio.to_thread(cached, repository)
+            _manifest_path(repository).unlink(missing_ok=True)
+            if weights is not None:
+                await asyncio.to_thread(_delete_unless_shared, home, weights)
+    except OSError as error:
+        raise StorageError(f"cannot delete {repository} from {home}: {error.strerror or error}") from error
+
+
 def _commit(repository: Repository, weights: Weights, replaced: Weights | None) -> None:
     home = _home(repository)
     projector = str(weights.projector.path.relative_to(home)) if weights.projector else None
     manifest = _Manifest(str(weights.path.relative_to(home)), projector)
     write_whole(_manifest_path(repository), msgspec.json.encode(manifest))
     if replaced is not None:
-        version = replaced.path.relative_to(home).parts[0]
-        if not any(version in other.read_text() for other in home.glob("*.json")):
-            shutil.rmtree(home / version, ignore_errors=True)
+        _delete_unless_shared(home, replaced)
+
+
+def _delete_unless_shared(home: Path, weights: Weights) -> None:
+    """Two names for a quantisation, such as none and the default's, lead to the same files."""
+    version = weights.path.relative_to(home).parts[0]
+    if not any(version in manifest.read_text() for manifest in home.glob("*.json")):
+        shutil.rmtree(home / version, ignore_errors=True)
 
 
 def _home(repository: Repository) -> Path:

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from slotwise.errors import InvalidInput
-from slotwise.runners.files import publish
+from slotwise.files import publish
 from slotwise.runners.models.safetensors import StoredTensor, list_tensors
 from slotwise.runners.models.vocabulary import Unsupported, read_json, read_vocabulary
 

@@ -53,9 +53,11 @@ class Header:
     def token_text(self, key: str) -> str:
         """The text of the token whose id is stored under `key`, or nothing."""
         tokens, index = self.metadata.get("tokenizer.ggml.tokens"), self.metadata.get(key)
-        if isinstance(tokens, list) and isinstance(index, int) and 0 <= index < len(tokens):
+        if not isinstance(index, int):
+            return ""
+        if isinstance(tokens, list) and 0 <= index < len(tokens):
             return str(tokens[index])
-        if isinstance(tokens, LongArray) and isinstance(index, int) and 0 <= index < tokens.length:
+        if isinstance(tokens, LongArray) and tokens.kind == _STRING and 0 <= index < tokens.length:
             with self.path.open("rb") as file:
                 cursor = _Cursor(file.fileno(), self.path, self.size_bytes)
                 cursor.take(tokens.offset)
@@ -94,7 +96,8 @@ class _Cursor:
         if end > limits.GGUF_HEADER_BYTES:
             raise self.corrupt(f"its header claims to be over {format_size(limits.GGUF_HEADER_BYTES)}")
         while len(self.data) < end:
-            more = os.pread(self.descriptor, max(end - len(self.data), MIB), len(self.data))
+            # A read allocates all that it asks for, and `end` is only what the file claims.
+            more = os.pread(self.descriptor, MIB, len(self.data)) if end <= self.size_bytes else b""
             if not more:
                 raise self.truncated("it ends inside its header")
             self.data += more
@@ -154,7 +157,10 @@ def _parse(cursor: _Cursor, modified_at_ms: int) -> Header:
         )
     tensor_count, entry_count = cursor.number(_U64), cursor.number(_U64)
     if max(tensor_count, entry_count) > limits.GGUF_ENTRIES:
-        raise cursor.corrupt(f"it claims {tensor_count} tensors and {entry_count} metadata entries")
+        raise cursor.corrupt(
+            f"it claims {tensor_count} tensors and {entry_count} metadata entries, "
+            f"and the limit for each is {limits.GGUF_ENTRIES}"
+        )
     metadata = {cursor.string(): cursor.value(cursor.number(_U32)) for _ in range(entry_count)}
     placed = [_tensor(cursor) for _ in range(tensor_count)]
 

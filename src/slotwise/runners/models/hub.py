@@ -18,8 +18,8 @@ from yarl import URL
 
 from slotwise import __version__
 from slotwise.errors import Forbidden, NotFound, Unavailable
+from slotwise.files import publish
 from slotwise.limits import MIB
-from slotwise.runners.files import publish
 from slotwise.runners.progress import OnProgress, counter
 
 DEFAULT_ENDPOINT = "https://huggingface.co"

@@ -13,7 +13,7 @@ from slotwise.runners.models.weights import Weights, open_weights
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _LAYER_PREFIX = "application/vnd.ollama.image."
 
-log = logging.getLogger("slotwise.runners")
+logger = logging.getLogger(__name__)
 
 
 class _Layer(msgspec.Struct, rename="camel"):
@@ -39,7 +39,7 @@ def scan_store(store: Path) -> dict[str, Weights]:
         try:
             found[name] = _open(store, manifest)
         except (InvalidInput, OSError, msgspec.DecodeError) as error:
-            log.warning("Skipped Ollama's model %r: %r", name, str(error))
+            logger.warning("Skipped Ollama's model %r: %r", name, str(error))
     return found
 
 

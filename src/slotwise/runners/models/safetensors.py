@@ -1,6 +1,7 @@
 """Reads safetensors with numpy alone, which has no bfloat16 of its own."""
 
 import math
+import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 
 from slotwise import limits
 from slotwise.errors import InvalidInput
+from slotwise.units import format_size
+
+MAX_DIMENSIONS = 4  # As many as llama.cpp has.
 
 _STORED_AS: dict[str, np.dtype[Any]] = {
     "F32": np.dtype("<f4"),
@@ -47,22 +51,20 @@ class StoredTensor:
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     size_bytes = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        try:
-            if start > min(limits.SAFETENSORS_HEADER_BYTES, size_bytes):
-                raise msgspec.DecodeError("its header is longer than the file")
-            raw = msgspec.json.decode(file.read(start - 8), type=dict[str, msgspec.Raw])
-            entries = {
-                name: msgspec.json.decode(e, type=_Entry) for name, e in raw.items() if name != "__metadata__"
-            }
-        except msgspec.DecodeError as error:
-            raise InvalidInput(f"{path.name} is corrupt: {error}", code="bad_model") from None
+    try:
+        start, entries = _read_header(path, size_bytes)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"{path.name} is corrupt: {error}", code="bad_model") from None
     for name, entry in entries.items():
         if entry.dtype not in _STORED_AS:
             raise InvalidInput(
                 f"{path.name} stores {name} as {entry.dtype}, and Slotwise converts F32, F16 and BF16: "
                 "name a GGUF repository of this model",
+                code="unsupported_model",
+            )
+        if not 1 <= len(entry.shape) <= MAX_DIMENSIONS or min(entry.shape) < 1:
+            raise InvalidInput(
+                f"{path.name} gives {name} a shape that no weights have: {reprlib.repr(entry.shape)}",
                 code="unsupported_model",
             )
         begin, end = entry.data_offsets
@@ -72,3 +74,18 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     return {
         name: StoredTensor(path, e.dtype, e.shape, start + e.data_offsets[0]) for name, e in entries.items()
     }
+
+
+def _read_header(path: Path, size_bytes: int) -> tuple[int, dict[str, _Entry]]:
+    """Where the weights start, and what they are."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > limits.SAFETENSORS_HEADER_BYTES:
+            raise ValueError(
+                f"its header is over the limit of {format_size(limits.SAFETENSORS_HEADER_BYTES)}"
+            )
+        if 8 + length > size_bytes:
+            raise ValueError("its header is longer than the file")
+        raw = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+    raw.pop("__metadata__", None)
+    return 8 + length, {name: msgspec.json.decode(entry, type=_Entry) for name, entry in raw.items()}

@@ -1,6 +1,5 @@
 """A model on disk: its parts, its projector, and what its header says about it."""
 
-import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,6 @@ QUANT = re.compile(
     r"(?<![a-z0-9])(?:ud-)?(?:[it]?q\d(?:_[a-z0-9]+)*|bf16|fp?16|fp?32|mxfp4)(?![a-z0-9])", re.I
 )
 _RANK_POOLING = 4
-
-log = logging.getLogger("slotwise.runners")
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +83,7 @@ class Weights:
 
 def open_weights(path: Path, mmproj: Path | None = None) -> Weights:
     """`path` may be any part of a split model. Every part is checked."""
-    parts = tuple(read_header(part) for part in _parts_of(path))
+    parts = tuple(read_header(part) for part in parts_of(path))
     if parts[0].metadata.get("general.architecture") == "clip":
         raise InvalidInput(f"{path} is a projector: give it as the mmproj of its model", code="bad_model")
     if parts[0].metadata.get("general.type") == "adapter":
@@ -100,7 +97,7 @@ def open_weights(path: Path, mmproj: Path | None = None) -> Weights:
     return Weights(parts, read_header(mmproj) if mmproj else None)
 
 
-def _parts_of(path: Path) -> list[Path]:
+def parts_of(path: Path) -> list[Path]:
     if (split := SPLIT_SUFFIX.search(path.name)) is None:
         return [path]
     numbers = range(1, max(int(split[2]), 1) + 1)
@@ -132,8 +129,8 @@ def _family(path: Path) -> str:
     return re.sub(r"mmproj|[^a-z0-9]", "", QUANT.sub("", file_model_name(path)).lower())
 
 
-def scan_folder(folder: Path) -> dict[str, Weights]:
-    """The models of a folder, by name. One bad file is logged and does not hide the rest."""
+def scan_folder(folder: Path) -> tuple[dict[str, Weights], list[str]]:
+    """The models of a folder by name, and what is wrong with the files that were skipped."""
     found: dict[str, Weights] = {}
     problems = []
     for depth in range(limits.MODEL_FOLDER_DEPTH):
@@ -150,8 +147,6 @@ def scan_folder(folder: Path) -> dict[str, Weights]:
             else:
                 found[str(within.with_name(name)) if name in found else name] = weights
     if not found:
-        reason = f": {problems[0]}" if problems else ""
+        reason = f": {problems[0]}" if problems else f" within {limits.MODEL_FOLDER_DEPTH} levels"
         raise InvalidInput(f"the folder {folder} holds no usable GGUF file{reason}", code="bad_model")
-    for problem in problems:
-        log.warning("Skipped a model: %r", problem)
-    return found
+    return found, problems

@@ -16,8 +16,8 @@ const agentColumn = ["Agent", (request) => coloured(request.logical_agent_id)];
 const scoreColumn = ["Score", (request) => h("b", count(request.effective_priority)), "number minor"];
 
 export function requestTable(label, requests, nowMs, dialog) {
-  const link = ({ inference_request_id: id }) =>
-    h("button.link.id", { "aria-label": `Explain ${id}`, onclick: () => dialog.open(id) }, name(id));
+  const link = ({ inference_request_id: id, tenant_id }) =>
+    h("button.link.id", { "aria-label": `Explain ${id}`, onclick: () => dialog.open(id, tenant_id) }, name(id));
   const who = [
     agentColumn,
     ["Request", link, "request"],
@@ -66,8 +66,9 @@ export function requestDialog(page) {
   let shown = null;
   page.signal.addEventListener("abort", () => shown?.dialog.close());
 
-  function open(id) {
-    shown = { id, dialog: openDialog("Request", () => h("p.loading", "Loading…")) };
+  // Ids are unique only within a tenant, and the server's administrator sees those of all tenants.
+  function open(id, tenant_id) {
+    shown = { id, tenant_id, dialog: openDialog("Request", () => h("p.loading", "Loading…")) };
     page.refresh();
   }
 
@@ -75,7 +76,8 @@ export function requestDialog(page) {
     if (!shown?.dialog.isOpen() || shown.isOver) return;
     const asked = shown;
     try {
-      asked.dialog.show(explanation(await get(path`v1/admission/requests/${asked.id}/explain`)));
+      const route = path`v1/admission/requests/${asked.id}/explain`;
+      asked.dialog.show(explanation(await get(route, { tenant_id: asked.tenant_id })));
     } catch (error) {
       if (!(error instanceof Refusal)) throw error;
       asked.isOver = true;
@@ -85,11 +87,7 @@ export function requestDialog(page) {
 
   function cancel({ inference_request_id, tenant_id, owner_id, logical_agent_id, state }) {
     async function run() {
-      // Ids are unique only within a tenant, and the server's administrator sees those of all tenants.
-      const { request } = await get(path`v1/admission/requests/${inference_request_id}/explain`);
-      if (request.tenant_id !== tenant_id)
-        throw new Error("another tenant has the same id; use a grant of this one");
-      const { status } = await post("v1/admission/cancel", { inference_request_id, owner_id });
+      const { status } = await post("v1/admission/cancel", { inference_request_id, tenant_id, owner_id });
       if (status !== "cancelled") throw new Error(CANCEL_OUTCOMES[status] ?? status);
       return "Request cancelled.";
     }

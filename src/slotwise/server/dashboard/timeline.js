@@ -72,7 +72,7 @@ function bar(span, { startMs, endMs }, explain) {
       // Anchored at its end, a bar that has only just begun stays inside the lane.
       style: { right: percent(1 - to), width: percent(to - from) },
       title: `${agent} (${span.priority_class})\n${clock(span.started_at_ms)}, ${held}, ${outcome}`,
-      onclick: () => explain(span.inference_request_id),
+      onclick: () => explain(span.inference_request_id, span.tenant_id),
     },
     to - from > LABELLED_SHARE && h("bdi", agent),
   );

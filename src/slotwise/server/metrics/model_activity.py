@@ -4,8 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Final, Self
 
-from slotwise.runners import RunnerManager
-from slotwise.runners.instance import RunnerInstance, RunnerStatus, now_ms
+from slotwise.ledger.clock import now_ms
+from slotwise.runners.instance import RunnerInstance, RunnerStatus
+from slotwise.runners.manager import RunnerManager
 from slotwise.server.metrics.histogram import Histogram
 
 FIRST_TOKEN_BOUNDS_S: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900)

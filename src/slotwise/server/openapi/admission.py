@@ -17,7 +17,7 @@ from slotwise.admission.types import (
     Timeline,
 )
 from slotwise.server.admission_calls import LOOKUP_PREFIX, PREFIX
-from slotwise.server.openapi.commands import BODIES, Id
+from slotwise.server.openapi.commands import BODIES, Id, TenantId
 from slotwise.server.openapi.errors import Error
 from slotwise.server.openapi.operation import Operation, about, between
 
@@ -35,6 +35,7 @@ class BatchResults(Struct):
 
 class Resources(Struct):
     resources: list[Resource]
+    next: Annotated[str, about("The `after` of the next page, if there is one.")] | UnsetType = UNSET
 
 
 class DeletedResource(Struct):
@@ -80,7 +81,13 @@ OPERATIONS: Final = [
         gives=Outcome,
         query={"owner_id": Id, "wait_ms": Annotated[Millis, about("How long to wait while it is queued.")]},
     ),
-    Operation(f"GET {_REQUEST}/explain", "explain_request", "Say why a request waits", gives=Explanation),
+    Operation(
+        f"GET {_REQUEST}/explain",
+        "explain_request",
+        "Say why a request waits",
+        gives=Explanation,
+        query={"tenant_id": TenantId},
+    ),
     Operation(
         "GET /v1/status",
         "get_status",
@@ -95,7 +102,13 @@ OPERATIONS: Final = [
         gives=Timeline,
         query={"since_ms": Annotated[int, between(0, 2**63 - 1)], "resource_id": Id},
     ),
-    Operation("GET /v1/resources", "list_resources", "List the resources", gives=Resources),
+    Operation(
+        "GET /v1/resources",
+        "list_resources",
+        "List the resources",
+        gives=Resources,
+        query={"after": str, "limit": Annotated[int, between(1, limits.RESOURCES)]},
+    ),
     Operation(f"GET {_RESOURCE}", "get_resource", "Get a resource", gives=Resource),
     Operation(
         f"PUT {_RESOURCE}",

@@ -18,6 +18,14 @@ Id = Annotated[
     ),
 ]
 OwnerId = Annotated[Id | None, about("Who holds the lease. Under a grant it is the grant's subject.")]
+TenantId = Annotated[
+    str,
+    Meta(
+        max_length=limits.ID_BYTES,
+        pattern=r"^[^\x00-\x1f\x7f]*$",
+        description="For an operator: whose request is meant. Callers without a grant are the empty tenant.",
+    ),
+]
 LaterMs = Annotated[int, Meta(ge=0, description="A Unix time at most a year ahead, to judge leases as of.")]
 
 
@@ -82,6 +90,7 @@ class SlotRequest(Struct, kw_only=True, forbid_unknown_fields=True):
 class RequestRef(Struct, kw_only=True):
     inference_request_id: Id
     owner_id: OwnerId = None
+    tenant_id: TenantId | None = None
 
 
 class LeaseRef(RequestRef, kw_only=True):

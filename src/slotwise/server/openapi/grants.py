@@ -5,7 +5,7 @@ from typing import Annotated, Final, Literal
 from msgspec import Struct
 
 from slotwise import limits
-from slotwise.auth import Grant, Terms
+from slotwise.auth.grant import Grant, Terms
 from slotwise.server.openapi.operation import Operation, about, between
 from slotwise.server.routes.grants import Rotation
 

@@ -10,7 +10,9 @@ Object = dict[str, Any]
 Some = Meta(min_length=1)
 
 _HEADERS: Final = {
-    "X-Slotwise-Priority": Annotated[str, about("`interactive`, `verification`, `batch` or an integer.")],
+    "X-Slotwise-Priority": Annotated[
+        str, about("`interactive`, `verification`, `plain`, `batch` or an integer.")
+    ],
     "X-Slotwise-Agent": Annotated[str, about("Whose share of the model the call counts against.")],
     "X-Slotwise-Unblocks": Annotated[
         int, Meta(ge=0, le=999_999_999, description="How many wait on the call.")
@@ -111,11 +113,18 @@ class ModelCard(Struct):
     created: int
     owned_by: str
     context_length: int | None
+    max_input_tokens: int | None
 
 
 class ModelCards(Struct):
     object: Literal["list"]
     data: list[ModelCard]
+
+
+class DeletedModel(Struct):
+    id: str
+    object: Literal["model"]
+    deleted: bool
 
 
 class OllamaReply(Struct):
@@ -178,6 +187,7 @@ OPENAI: Final = [
     _call("/v1/rerank", "rerank", "Rank documents against a query", RerankRequest, Ranking),
     Operation("GET /v1/models", "list_models", "List the models and their aliases", gives=ModelCards),
     Operation("GET /v1/models/{model}", "get_model", "Get a model", gives=ModelCard),
+    Operation("DELETE /v1/models/{model}", "delete_model", "Remove a pulled model", gives=DeletedModel),
 ]
 ANTHROPIC: Final = [
     _call("/v1/messages", "create_message", "Continue a conversation", ChatRequest, Message, EVENTS),
@@ -200,6 +210,9 @@ OLLAMA: Final = [
         takes=Generation,
         gives=OllamaStatus,
         media=(JSON_LINES,),
+    ),
+    Operation(
+        "DELETE /api/delete", "ollama_delete", "Remove a pulled model", takes=ModelCall, gives=OllamaStatus
     ),
     Operation("GET /api/tags", "ollama_tags", "List the models", gives=OllamaModels),
     Operation("GET /api/ps", "ollama_ps", "List the loaded models", gives=OllamaModels),

@@ -5,9 +5,9 @@ from typing import Annotated, Final
 from msgspec import Meta, Struct
 
 from slotwise import limits
-from slotwise.jobs.definition import OpType
-from slotwise.jobs.schema import job_schema
-from slotwise.jobs.states import JobStatus, OpStatus, StopReason
+from slotwise.jobs.engine.states import JobStatus, OpStatus, StopReason
+from slotwise.jobs.format.definition import OpType
+from slotwise.jobs.format.schema import job_schema
 from slotwise.server.openapi.errors import Problem
 from slotwise.server.openapi.operation import EVENTS, Operation, about, between
 from slotwise.telemetry.types import LogPage, LogType, Stat

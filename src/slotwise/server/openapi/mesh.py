@@ -4,12 +4,12 @@ from typing import Annotated, Final
 
 from slotwise import limits
 from slotwise.mesh.messages import (
-    Contact,
+    CheckIn,
     Eligibility,
     HeartbeatBody,
-    Join,
+    JoinBody,
+    LifecycleBody,
     MeshStatus,
-    Move,
     PoolPage,
     ReconcileBody,
     Reconciled,
@@ -28,7 +28,12 @@ _PAGE: Final = {**_SCOPE, "after": str, "limit": Annotated[int, between(1, limit
 
 def _move(verb: str, summary: str) -> Operation:
     return Operation(
-        f"POST {_WORKER}/{verb}", f"{verb}_worker", summary, takes=Move, body_is_optional=True, gives=Worker
+        f"POST {_WORKER}/{verb}",
+        f"{verb}_worker",
+        summary,
+        takes=LifecycleBody,
+        body_is_optional=True,
+        gives=Worker,
     )
 
 
@@ -37,7 +42,7 @@ OPERATIONS: Final = [
         "POST /v1/workers/join",
         "join",
         "Trade the join secret for a grant",
-        takes=Join,
+        takes=JoinBody,
         gives=WorkerGrant,
         status=201,
     ),
@@ -46,7 +51,7 @@ OPERATIONS: Final = [
         "register_worker",
         "Register a worker, or update the one of this name",
         takes=Registration,
-        gives=Contact,
+        gives=CheckIn,
         status=201,
     ),
     Operation("GET /v1/workers", "list_workers", "List the workers", gives=WorkerPage, query=_PAGE),
@@ -57,7 +62,7 @@ OPERATIONS: Final = [
         "heartbeat",
         "Report a worker's health",
         takes=HeartbeatBody,
-        gives=Contact,
+        gives=CheckIn,
     ),
     _move("drain", "Give a worker no new work"),
     _move("recover", "Begin to bring a worker back"),

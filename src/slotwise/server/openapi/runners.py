@@ -9,7 +9,8 @@ from slotwise.runners.instance import RunnerStatus
 from slotwise.runners.reservation import Reservation
 from slotwise.runners.system import SystemInfo
 from slotwise.server.openapi.operation import JSON_LINES, Operation, about, between
-from slotwise.server.routes.runners import LARGEST_INTEGER, LoadRequest, PullRequest
+from slotwise.server.routes.pulls import PullRequest
+from slotwise.server.routes.runners import LARGEST_INTEGER, LoadRequest
 from slotwise.telemetry.types import LogPage
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from aiohttp import web
 
+from slotwise import limits
 from slotwise.admission.bodies import policy_body, resource_body
 from slotwise.core.call import Call
 from slotwise.server.access import caller_of
 from slotwise.server.admission_calls import BODY_LIMITS, LOOKUP_PREFIX, PREFIX, lookup_body, number_or_text
 from slotwise.server.parts import PARTS
-from slotwise.server.replies import json_reply, read_json
+from slotwise.server.replies import json_reply, query_int, read_json
 
 # Any text at all, so that a bad id is refused as one, and not as an unknown route.
 RESOURCE = "/v1/resources/{id:(?s:.+)}"
@@ -43,7 +44,11 @@ async def status(request: web.Request) -> web.Response:
 
 @routes.get("/v1/resources")
 async def list_resources(request: web.Request) -> web.Response:
-    return json_reply(await run(request, "list_resources", {}))
+    limit = query_int(request, "limit", limits.RESOURCES, lowest=1, highest=limits.RESOURCES)
+    after, everything = request.query.get("after", ""), await run(request, "list_resources", {})
+    rest = [resource for resource in everything["resources"] if resource["resource_id"] > after]
+    more = {"next": rest[limit - 1]["resource_id"]} if len(rest) > limit else {}
+    return json_reply({"resources": rest[:limit], **more})
 
 
 @routes.post(RESOURCE + "/preempt")

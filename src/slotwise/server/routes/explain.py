@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from slotwise.runners import ModelPool
+from slotwise.runners.pool import ModelPool
 from slotwise.server.admission_calls import LOOKUP_PREFIX, number_or_text
 from slotwise.server.parts import PARTS
 from slotwise.server.replies import json_reply
@@ -22,7 +22,8 @@ def model_status(pool: ModelPool, name: str) -> str | None:
 
 @routes.get(LOOKUP_PREFIX + "{id:.+}/explain")
 async def explain(request: web.Request) -> web.Response:
-    explanation = await run(request, "explain", {"inference_request_id": request.match_info["id"]})
+    about = {"inference_request_id": request.match_info["id"], "tenant_id": request.query.get("tenant_id")}
+    explanation = await run(request, "explain", about)
     status = model_status(request.app[PARTS].models, explanation["resource"]["resource_id"])
     return json_reply(explanation | {"model_status": status})
 

@@ -8,20 +8,17 @@ from typing import Final
 from aiohttp import web
 
 from slotwise import limits
-from slotwise.config import Config
-from slotwise.errors import Forbidden, InvalidInput, SlotwiseError
+from slotwise.config.settings import Config
+from slotwise.errors import InvalidInput, SlotwiseError
 from slotwise.gateway import listings
-from slotwise.gateway.channel import Channel
 from slotwise.gateway.delivery import Delivery
 from slotwise.gateway.dialects import anthropic, ollama, openai, responses
 from slotwise.gateway.dialects.exchange import Exchange
 from slotwise.gateway.events import Json
-from slotwise.gateway.fields import Fields, present
+from slotwise.gateway.fields import Fields
 from slotwise.gateway.service import Gateway
 from slotwise.gateway.ticket import Ticket, find_model, write_ticket
-from slotwise.runners.catalogue import Catalogue, Model
-from slotwise.runners.progress import Progress
-from slotwise.runners.sources import require_repository
+from slotwise.runners.catalogue import Catalogue
 from slotwise.server.access import caller_of, grant_of
 from slotwise.server.calls import stopping_error
 from slotwise.server.parts import PARTS, Parts
@@ -52,7 +49,8 @@ async def lifespan(parts: Parts) -> AsyncIterator[None]:
 
     async def empty_the_queue_when_stopping() -> None:
         await parts.stopping.wait()
-        parts.gateway.lobby.turn_away(stopping_error())
+        while parts.gateway.waiting:
+            parts.gateway.waiting.pop().turn_away(stopping_error())
 
     watch = asyncio.create_task(empty_the_queue_when_stopping())
     try:
@@ -102,7 +100,7 @@ async def list_models(request: web.Request) -> web.Response:
 @routes.get("/v1/models/{id:.+}")
 async def get_model(request: web.Request) -> web.Response:
     name = request.match_info["id"]
-    return json_reply(listings.model_card(name, _covered_model(request, name)))
+    return json_reply(listings.model_card(name, find_model(_catalogue(request), name, caller_of(request))))
 
 
 @routes.get("/api/version")
@@ -126,50 +124,12 @@ async def ollama_processes(request: web.Request) -> web.Response:
 
 @routes.post("/api/show")
 async def ollama_show(request: web.Request) -> web.Response:
-    return json_reply(listings.ollama_show(_covered_model(request, _ollama_name(await read_json(request)))))
-
-
-@routes.post("/api/pull")
-async def ollama_pull(request: web.Request) -> web.StreamResponse:
-    """A model that is already served succeeds at once, since many tools pull before every use."""
-    parts, body = request.app[PARTS], await read_json(request)
-    name, stream = _ollama_name(body), Fields(body).take("stream", bool) is not False
-    with contextlib.suppress(SlotwiseError):
-        find_model(_catalogue(request), name)
-        return json_reply({"status": "success"})
-    require_repository(name)
-    if not stream:
-        await parts.models.pull(name)
-        return json_reply({"status": "success"})
-
-    steps: asyncio.Queue[Progress | None] = asyncio.Queue()
-    pulling = asyncio.create_task(parts.models.pull(name, steps.put_nowait))
-    pulling.add_done_callback(lambda _: steps.put_nowait(None))
-    settings = parts.gateway.settings
-    with Channel(
-        request, {}, ollama.Chat.content_type, ollama.Chat.ping, settings.stream_grace, settings
-    ) as channel:
-        try:
-            while step := await steps.get():
-                # Ollama's clients keep one progress bar for each digest.
-                counts = present(digest=step.total_bytes and step.status, total=step.total_bytes)
-                await channel.write(
-                    ollama.line(present(status=step.status, completed=step.completed_bytes) | counts)
-                )
-            pulling.result()
-        except SlotwiseError as error:
-            if channel.response is None:
-                raise
-            await channel.end(ollama.line({"error": error.message}))
-        else:
-            await channel.end(ollama.line({"status": "success"}))
-        finally:
-            pulling.cancel()
-    return channel.outcome()
+    name = ollama.model_name(Fields(await read_json(request)))
+    return json_reply(listings.ollama_show(find_model(_catalogue(request), name, caller_of(request))))
 
 
 def _catalogue(request: web.Request) -> Catalogue:
-    return request.app[PARTS].gateway.pool.catalogue_for(grant_of(request))
+    return request.app[PARTS].gateway.models.catalogue_for(grant_of(request))
 
 
 def _ticket(request: web.Request, body: Json) -> Ticket:
@@ -194,20 +154,8 @@ def _ticket(request: web.Request, body: Json) -> Ticket:
 
 async def _load_or_unload(gateway: Gateway, ticket: Ticket, exchange: ollama.Loading) -> Json:
     if exchange.keep_alive_s != 0:
-        await gateway.pool.warm(ticket.model, ticket.rank, exchange.keep_alive_s)
+        await gateway.models.warm(ticket.model, ticket.rank, exchange.keep_alive_s)
         return exchange.acknowledgement("load")
     if not ticket.model.settings.pinned:
-        await gateway.pool.cool(ticket.model)
+        await gateway.models.cool(ticket.model)
     return exchange.acknowledgement("unload")
-
-
-def _covered_model(request: web.Request, name: str) -> Model:
-    model = find_model(_catalogue(request), name)
-    if not caller_of(request).covers(model.resource_id):
-        raise Forbidden(f"the grant does not cover the model {model.name!r}")
-    return model
-
-
-def _ollama_name(body: Json) -> str:
-    fields = Fields(body)
-    return fields.take("name", str) or fields.need("model", str)

@@ -10,14 +10,16 @@ import msgspec
 from aiohttp import web
 
 from slotwise import limits
-from slotwise.auth import Grant, Terms
 from slotwise.auth.admin_token import ensure_admin_token
 from slotwise.auth.authority import PAGE, unknown_grant
 from slotwise.auth.delegation import subject_under
+from slotwise.auth.grant import Grant, Terms
+from slotwise.auth.store import LAYOUT as GRANTS
 from slotwise.errors import Forbidden, SlotwiseError
+from slotwise.ledger.writers import to_writer
 from slotwise.server.access import GRANT
 from slotwise.server.parts import PARTS, Parts
-from slotwise.server.replies import json_reply, query_int, read_json, read_struct
+from slotwise.server.replies import json_reply, query_int, read_struct
 
 UPKEEP_INTERVAL_S: Final = 60
 
@@ -42,10 +44,10 @@ async def lifespan(parts: Parts) -> AsyncIterator[None]:
 
 @routes.post("/v1/grants")
 async def issue(request: web.Request) -> web.Response:
-    issuer, terms = request[GRANT], Terms.from_wire(await read_json(request))
+    issuer, terms = request[GRANT], await read_struct(request, Terms)
     terms = msgspec.structs.replace(terms, subject=subject_under(issuer, terms.subject))
     parent = None if issuer.root else issuer
-    issued = await asyncio.to_thread(request.app[PARTS].authority.issue, terms, parent=parent)
+    issued = await to_writer(GRANTS, request.app[PARTS].authority.issue, terms, parent=parent)
     return json_reply(issued.to_wire(), 201, {"Cache-Control": "no-store"})
 
 
@@ -72,7 +74,7 @@ async def revoke(request: web.Request) -> web.Response:
         raise unknown_grant(grant_id)
     if not _may_revoke(revoker, target):
         raise Forbidden("without `admin`, a grant can revoke only itself and those delegated from it")
-    revoked = await asyncio.to_thread(parts.authority.revoke, grant_id)
+    revoked = await to_writer(GRANTS, parts.authority.revoke, grant_id)
     if target.root:
         await _renew_admin_token(parts)
     return json_reply(revoked)
@@ -81,7 +83,7 @@ async def revoke(request: web.Request) -> web.Response:
 @routes.post("/v1/grants/rotate")
 async def rotate(request: web.Request) -> web.Response:
     parts, rotation = request.app[PARTS], await read_struct(request, Rotation)
-    key_id = await asyncio.to_thread(parts.authority.rotate, rotation.grace_seconds)
+    key_id = await to_writer(GRANTS, parts.authority.rotate, rotation.grace_seconds)
     await _renew_admin_token(parts)
     return json_reply({"key_id": key_id})
 
@@ -91,7 +93,7 @@ def _may_revoke(revoker: Grant, target: Grant) -> bool:
 
 
 async def _renew_admin_token(parts: Parts) -> None:
-    await asyncio.to_thread(ensure_admin_token, parts.config.data_dir)
+    await to_writer(GRANTS, ensure_admin_token, parts.config.data_dir)
 
 
 async def _keep_up(parts: Parts) -> None:
@@ -99,6 +101,6 @@ async def _keep_up(parts: Parts) -> None:
         await asyncio.sleep(UPKEEP_INTERVAL_S)
         try:
             await _renew_admin_token(parts)
-            await asyncio.to_thread(parts.authority.sweep)
+            await to_writer(GRANTS, parts.authority.sweep)
         except SlotwiseError as error:
             logger.warning("Cannot renew admin.token or remove expired grants: %s", error)

@@ -1,6 +1,7 @@
 """Submitting, watching and controlling jobs."""
 
 import asyncio
+import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -11,21 +12,21 @@ import orjson
 from aiohttp import web
 
 from slotwise import limits
-from slotwise.config import Config
+from slotwise.config.settings import Config
 from slotwise.errors import Forbidden, InvalidInput, StorageError
 from slotwise.jobs import views
-from slotwise.jobs.driver import Driver
-from slotwise.jobs.facilities import Facilities
-from slotwise.jobs.following import follow_logs, follow_stats
+from slotwise.jobs.engine.states import OUTCOME_OF, JobStatus, StopReason
+from slotwise.jobs.format.problems import show
+from slotwise.jobs.format.schema import job_schema
+from slotwise.jobs.format.source import parse
+from slotwise.jobs.format.validation import validate
 from slotwise.jobs.permissions import check_may_run, owns
-from slotwise.jobs.problems import show
 from slotwise.jobs.providers.choice import Providers
-from slotwise.jobs.schema import job_schema
+from slotwise.jobs.running.driver import Driver
+from slotwise.jobs.running.following import follow_logs, follow_stats
+from slotwise.jobs.running.runtime import Runtime
 from slotwise.jobs.service import JobService
-from slotwise.jobs.source import parse
-from slotwise.jobs.states import OUTCOME_OF, JobStatus, StopReason
 from slotwise.jobs.store import JobStore
-from slotwise.jobs.validation import validate
 from slotwise.server.access import GRANT
 from slotwise.server.parts import PARTS, Parts
 from slotwise.server.replies import json_reply, query_int, read_body, read_json
@@ -34,16 +35,26 @@ from slotwise.telemetry.log_cursor import PAGE_ENTRIES
 PAGE: Final = 100
 STATS_PER_MESSAGE: Final = 1_000
 KEEPALIVE_S: Final = 15.0
+FIXED_AT_START: Final = (
+    "log_bytes",
+    "stat_bytes",
+    "inherit_env",
+    "container_engine",
+    "container_network",
+    "container_host",
+    "publish_host",
+)
 
 _MAX_NUMBER: Final = 2**53
 
+logger = logging.getLogger(__name__)
 routes = web.RouteTableDef()
 
 
 @asynccontextmanager
 async def lifespan(parts: Parts) -> AsyncIterator[None]:
     settings, base_url = parts.config.jobs, f"{parts.url}/v1"
-    facilities = Facilities(
+    runtime = Runtime(
         settings=settings,
         store=await asyncio.to_thread(JobStore, parts.config.data_dir),
         telemetry=parts.telemetry,
@@ -54,7 +65,7 @@ async def lifespan(parts: Parts) -> AsyncIterator[None]:
         authority=parts.authority,
         listen=parts.listen,
     )
-    parts.jobs = JobService(facilities)
+    parts.jobs = JobService(runtime)
 
     async def suspend_when_stopping() -> None:
         # The port closes well before this lifespan ends, and no op should fail for that.
@@ -71,7 +82,11 @@ async def lifespan(parts: Parts) -> AsyncIterator[None]:
 
 
 async def reload(parts: Parts, config: Config) -> None:
-    parts.jobs.facilities.settings = config.jobs
+    if changed := [
+        name for name in FIXED_AT_START if getattr(config.jobs, name) != getattr(parts.config.jobs, name)
+    ]:
+        logger.warning("A change to %s takes effect only at the next start.", ", ".join(changed))
+    parts.jobs.runtime.settings = config.jobs
 
 
 @routes.post("/v1/jobs")
@@ -92,10 +107,8 @@ async def submit(request: web.Request) -> web.Response:
 
 @routes.get("/v1/jobs")
 async def list_jobs(request: web.Request) -> web.Response:
-    status, limit = (
-        request.query.get("status"),
-        query_int(request, "limit", PAGE, lowest=1, highest=limits.JOBS_PAGE),
-    )
+    status = request.query.get("status") or None
+    limit = _number(request, "limit", lowest=1, highest=limits.JOBS_PAGE) or PAGE
     if status is not None and status not in get_args(JobStatus):
         raise InvalidInput(f"status must be one of {', '.join(get_args(JobStatus))}, not {show(status)}")
     after = request.query.get("after", "")[:64].encode("ascii", "replace").decode()
@@ -186,7 +199,7 @@ async def logs(request: web.Request) -> web.StreamResponse:
     if _wants_websocket(request):
         telemetry.log_cursor(job.job_id, **query)  # A bad query is refused before the upgrade.
         return await _stream(request, follow_logs(job, **query))
-    limit = query_int(request, "limit", PAGE_ENTRIES, lowest=1, highest=limits.LOG_PAGE_ENTRIES)
+    limit = _number(request, "limit", lowest=1, highest=limits.LOG_PAGE_ENTRIES) or PAGE_ENTRIES
     page = await telemetry.read_logs(job.job_id, limit=limit, **query)
     return web.Response(body=msgspec.json.encode(page), content_type="application/json")
 
@@ -250,7 +263,7 @@ async def _once_stored(
 ) -> web.Response:
     """What a caller has been shown stays true after a crash. On a full disk it is shown all the same."""
     with suppress(StorageError):
-        await job.facilities.store.flush()
+        await job.runtime.store.flush()
     return json_reply(view, status, headers)
 
 
@@ -266,8 +279,9 @@ def _op_filter(request: web.Request, job: Driver) -> str | None:
     return job.op(op_id).id if (op_id := request.query.get("op")) else None
 
 
-def _number(request: web.Request, name: str) -> int | None:
-    return query_int(request, name, 0, highest=_MAX_NUMBER) if request.query.get(name) else None
+def _number(request: web.Request, name: str, *, lowest: int = 0, highest: int = _MAX_NUMBER) -> int | None:
+    """A parameter without a value counts as left out."""
+    return query_int(request, name, 0, lowest=lowest, highest=highest) if request.query.get(name) else None
 
 
 def _wants_websocket(request: web.Request) -> bool:

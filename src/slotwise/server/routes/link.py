@@ -23,7 +23,7 @@ routes = web.RouteTableDef()
 @contextlib.asynccontextmanager
 async def lifespan(parts: Parts) -> AsyncIterator[None]:
     def job_is_running(job_id: str) -> bool:
-        record = parts.jobs.facilities.store.record(job_id)
+        record = parts.jobs.runtime.store.record(job_id)
         return record is not None and not (record.state.ended or record.state.cleaning)
 
     async with Fleet(

@@ -9,17 +9,18 @@ import msgspec
 from aiohttp import web
 
 from slotwise import limits
-from slotwise.auth import Grant
-from slotwise.config import Config
+from slotwise.auth.grant import Grant
+from slotwise.config.settings import Config
 from slotwise.errors import InvalidInput, NotFound, SlotwiseError, Unauthenticated
 from slotwise.mesh import permissions
 from slotwise.mesh.enrolment import Enrolment
 from slotwise.mesh.messages import (
-    Contact,
+    CheckIn,
+    Eligibility,
     HeartbeatBody,
-    Join,
+    JoinBody,
+    LifecycleBody,
     MeshStatus,
-    Move,
     PoolPage,
     ReconcileBody,
     WorkerGrant,
@@ -28,7 +29,7 @@ from slotwise.mesh.messages import (
 from slotwise.mesh.pools import unknown_pool
 from slotwise.mesh.records import PoolDefinition, Registration, Worker, WorkerPool, Workload
 from slotwise.mesh.registry import Registry
-from slotwise.mesh.workloads import op_workload
+from slotwise.mesh.workloads import model_workload, op_workload
 from slotwise.server import gate
 from slotwise.server.access import GRANT, NEEDS, grant_of
 from slotwise.server.parts import PARTS, Parts
@@ -76,7 +77,7 @@ def plain_heartbeat(
         grant = parts.gate.authorize(NEEDS["POST /v1/workers/{}/heartbeat"], authorization, api_key)
         if grant is None or parts.enrolment.is_due(grant):
             return None
-        return _contact_body(parts, _beat(parts, grant, worker_id, body), None)
+        return _check_in_body(parts, _beat(parts, grant, worker_id, body), None)
     except SlotwiseError:
         return None
 
@@ -85,7 +86,7 @@ def plain_heartbeat(
 async def heartbeat(request: web.Request) -> web.Response:
     parts, grant = request.app[PARTS], request[GRANT]
     worker = _beat(parts, grant, request.match_info["id"], await read_body(request, limits.MESH_BODY_BYTES))
-    reply = await _contact(parts, worker, grant, 200)
+    reply = await _check_in(parts, worker, grant, 200)
     if not parts.config.server.access_log:
         reply.force_close()  # The worker's next connection starts in the lane.
     return reply
@@ -93,7 +94,7 @@ async def heartbeat(request: web.Request) -> web.Response:
 
 @routes.post("/v1/workers/join")
 async def join(request: web.Request) -> web.Response:
-    parts, body = request.app[PARTS], await read_struct(request, Join)
+    parts, body = request.app[PARTS], await read_struct(request, JoinBody)
     granted = await parts.enrolment.join(body, parts.mesh.settings, request.remote or "")
     return json_reply(granted, 201, _HAS_A_TOKEN)
 
@@ -111,7 +112,7 @@ async def register(request: web.Request) -> web.Response:
     if (grant := _grant_in(registration, parts) or grant) is None:
         raise _grant_required(request)
     worker = await parts.mesh.register(registration, grant)
-    return await _contact(parts, worker, grant, 201)
+    return await _check_in(parts, worker, grant, 201)
 
 
 @routes.get("/v1/workers")
@@ -136,14 +137,14 @@ async def delete_worker(request: web.Request) -> web.Response:
 @routes.post("/v1/workers/{id}/drain")
 async def drain(request: web.Request) -> web.Response:
     worker = _worker(request)
-    by = permissions.actor(request[GRANT], worker, (await read_struct(request, Move)).by)
+    by = permissions.actor(request[GRANT], worker, (await read_struct(request, LifecycleBody)).by)
     return json_reply(await request.app[PARTS].mesh.drain(worker.worker_id, by))
 
 
 @routes.post("/v1/workers/{id}/recover")
 async def recover(request: web.Request) -> web.Response:
     worker = _worker(request)
-    by = permissions.actor(request[GRANT], worker, (await read_struct(request, Move)).by)
+    by = permissions.actor(request[GRANT], worker, (await read_struct(request, LifecycleBody)).by)
     return json_reply(await request.app[PARTS].mesh.recover(worker.worker_id, by))
 
 
@@ -157,7 +158,7 @@ async def reconcile(request: web.Request) -> web.Response:
 @routes.get("/v1/worker-pools")
 async def list_pools(request: web.Request) -> web.Response:
     pools = request.app[PARTS].mesh.pools.list(*_scope(request))
-    return json_reply(PoolPage(*_page(request, pools, lambda pool: pool.place)))
+    return json_reply(PoolPage(*_page(request, pools, lambda pool: pool.sort_key)))
 
 
 @routes.post("/v1/worker-pools")
@@ -198,8 +199,9 @@ async def status(request: web.Request) -> web.Response:
 async def eligible_workers(request: web.Request) -> web.Response:
     parts, name = request.app[PARTS], request.match_info["id"]
     workers = parts.mesh.list(_scope(request)[0])
-    workload = _op_workload(request, name) or _model_workload(request, name, workers)
-    return json_reply(parts.mesh.placement.explain(workload, workers))
+    if (workload := _op_workload(request, name)) is not None:
+        return json_reply(parts.mesh.selector.explain(workload, workers))
+    return json_reply(_for_model(request, name, workers))
 
 
 def _grant_in(registration: Registration, parts: Parts) -> Grant | None:
@@ -209,27 +211,24 @@ def _grant_in(registration: Registration, parts: Parts) -> Grant | None:
 
 
 def _grant_required(request: web.Request, more: str = "") -> Unauthenticated:
-    if "Authorization" in request.headers:
-        message = "the token that was sent is not a grant; give all that `slotwise grant issue` prints"
-        return Unauthenticated(message, code="grant_required")
-    message = "registering needs a grant, as `Authorization: Bearer` or as `authorization_grant` in the body"
-    return Unauthenticated(message + more, code="grant_required")
+    or_else = f", or as `authorization_grant` in the body{more}"
+    return gate.grant_required(request.headers.get("Authorization"), or_else)
 
 
-async def _contact(parts: Parts, worker: Worker, grant: Grant, status: int) -> web.Response:
+async def _check_in(parts: Parts, worker: Worker, grant: Grant, status: int) -> web.Response:
     refreshed = await parts.enrolment.refresh(grant) if permissions.owns(grant, worker) else None
-    body, headers = _contact_body(parts, worker, refreshed), _HAS_A_TOKEN if refreshed else None
+    body, headers = _check_in_body(parts, worker, refreshed), _HAS_A_TOKEN if refreshed else None
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
-def _contact_body(parts: Parts, worker: Worker, refreshed: WorkerGrant | None) -> bytes:
-    contact = Contact(
+def _check_in_body(parts: Parts, worker: Worker, refreshed: WorkerGrant | None) -> bytes:
+    check_in = CheckIn(
         **msgspec.structs.asdict(worker),
         heartbeat_interval_ms=round(parts.mesh.settings.heartbeat_interval * 1000),
         heartbeat_timeout_ms=round(parts.mesh.settings.heartbeat_timeout * 1000),
         grant=refreshed,
     )
-    return msgspec.json.encode(contact)
+    return msgspec.json.encode(check_in)
 
 
 def _scope(request: web.Request) -> tuple[str | None, str | None]:
@@ -285,18 +284,16 @@ def _op_workload(request: web.Request, name: str) -> Workload | None:
     return op_workload(job.plan.ops[op_id], owner.tenant_id, owner.application_id)
 
 
-def _model_workload(request: web.Request, name: str, workers: list[Worker]) -> Workload:
-    grant, (tenant_id, application_id) = request[GRANT], _scope(request)
+def _for_model(request: web.Request, name: str, workers: list[Worker]) -> Eligibility:
+    parts, grant, (tenant_id, application_id) = request.app[PARTS], request[GRANT], _scope(request)
+    scope, served_as = (tenant_id or grant.tenant_id, application_id or grant.application_id), None
     try:
-        name = request.app[PARTS].fleet.models.catalogue_for(grant).resolve(name)[0].name
+        model, _ = parts.fleet.models.catalogue_in(scope).resolve(name)
+        name, served_as = model.name, parts.fleet.models.workload_of(model)
     except NotFound:
         if not any(worker.models is None or worker.offer(name) for worker in workers):
             raise NotFound(
                 f"there is no workload {name[:200]!r}; name a model, or an op as JOB:OP",
                 code="unknown_workload",
             ) from None
-    return Workload(
-        tenant_id=tenant_id or grant.tenant_id,
-        application_id=application_id or grant.application_id,
-        model=name,
-    )
+    return parts.mesh.selector.explain(model_workload(name, *scope), workers, served_as)

@@ -1,4 +1,4 @@
-"""Runners, their logs, the machine, pulls and GPU reservations."""
+"""Runners, their logs, the machine and GPU reservations."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,15 @@ from collections.abc import AsyncIterator
 from typing import Any, Final
 
 import msgspec
-import orjson
 from aiohttp import web
 
 from slotwise import limits
-from slotwise.config import Config
+from slotwise.config.settings import Config
 from slotwise.errors import InvalidInput, NotFound, SlotwiseError
 from slotwise.runners import journal
 from slotwise.runners.plan import RUNNERS
 from slotwise.runners.pool import Loaded, ModelPool
-from slotwise.runners.progress import Progress, show_progress
-from slotwise.runners.sources import require_repository
+from slotwise.runners.progress import show_progress
 from slotwise.server.parts import PARTS, Parts
 from slotwise.server.replies import json_reply, query_int, read_struct
 from slotwise.units import parse_duration
@@ -30,11 +28,6 @@ routes = web.RouteTableDef()
 class LoadRequest(msgspec.Struct, forbid_unknown_fields=True):
     model: str
     keep_alive: float | str | None = None
-
-
-class PullRequest(msgspec.Struct, forbid_unknown_fields=True):
-    model: str
-    refresh: bool = False
 
 
 @contextlib.asynccontextmanager
@@ -108,7 +101,7 @@ async def system(request: web.Request) -> web.Response:
         for device, size_bytes in pool.planner.machine.items()
         if device != RUNNERS
     ]
-    granted = [claim.reservation() for claim in pool.planner.claims.values() if claim.placement]
+    granted = [each.reservation() for each in pool.planner.reservations.values() if each.placement]
     return json_reply(msgspec.to_builtins(info) | {"budgets": budgets, "reservations": granted})
 
 
@@ -140,34 +133,6 @@ async def reserve(request: web.Request) -> web.StreamResponse:
         holding.cancel()
         await asyncio.gather(holding, return_exceptions=True)
     return socket
-
-
-@routes.post("/v1/models/pull")
-async def pull(request: web.Request) -> web.StreamResponse:
-    """JSON lines: progress, then `{"status": "success", "model", ...}` or `{"error"}`."""
-    pool, asked = request.app[PARTS].models, await read_struct(request, PullRequest)
-    require_repository(asked.model)
-    steps: asyncio.Queue[Progress | None] = asyncio.Queue()
-    pulling = asyncio.create_task(pool.pull(asked.model, steps.put_nowait, refresh=asked.refresh))
-    pulling.add_done_callback(lambda _: steps.put_nowait(None))
-    response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson", "X-Accel-Buffering": "no"})
-    try:
-        await response.prepare(request)
-        while step := await steps.get():
-            await response.write(msgspec.json.encode(step) + b"\n")
-        try:
-            model = pulling.result()
-            last = {
-                "status": "success",
-                "model": model.name,
-                "path": model.weights and str(model.weights.path),
-            }
-        except SlotwiseError as error:
-            last = error.to_wire()
-        await response.write_eof(orjson.dumps(last) + b"\n")
-    finally:
-        pulling.cancel()
-    return response
 
 
 def _model_name(pool: ModelPool, name: str) -> str:

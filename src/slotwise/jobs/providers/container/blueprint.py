@@ -8,10 +8,10 @@ from typing import Any, Final
 
 from slotwise import limits
 from slotwise.errors import InvalidInput, Unavailable
-from slotwise.jobs.arguments import ContainerArgs
+from slotwise.jobs.format.arguments import ContainerArgs
+from slotwise.jobs.format.shell_syntax import is_bare_shell, script_index
 from slotwise.jobs.providers.base import Launch
 from slotwise.jobs.providers.container.engine import Product
-from slotwise.jobs.shell_syntax import is_bare_shell, script_index
 
 JOB_LABEL: Final = "slotwise.job"
 OP_LABEL: Final = "slotwise.op"

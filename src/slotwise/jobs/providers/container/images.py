@@ -9,7 +9,7 @@ import aiohttp
 import orjson
 
 from slotwise.errors import InvalidInput
-from slotwise.jobs.arguments import RegistryLogin
+from slotwise.jobs.format.arguments import RegistryLogin
 from slotwise.jobs.providers.container.engine import Engine
 from slotwise.jobs.providers.container.progress import Progress
 

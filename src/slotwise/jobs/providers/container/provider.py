@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import orjson
 
-from slotwise.jobs.arguments import ContainerArgs, VolumeArgs
-from slotwise.jobs.providers.base import Address, Execution, Handle, Launch, Provider
+from slotwise.jobs.format.arguments import ContainerArgs, VolumeArgs
+from slotwise.jobs.providers.base import Address, Execution, Handle, Launch, Provider, host_port
 from slotwise.jobs.providers.container import blueprint
 from slotwise.jobs.providers.container.archive import tar_stream
 from slotwise.jobs.providers.container.engine import Engine, EngineError, candidates
@@ -51,7 +51,12 @@ class ContainerProvider(Provider):
         network = await engine.call(action, "GET", path, tolerate={404})
         if network is None:
             body = blueprint.network_body(job_id, internal=self._internal)
-            await _to_the_end(engine.call(action, "POST", "/networks/create", json=body))
+            try:
+                await _to_the_end(engine.call(action, "POST", "/networks/create", json=body))
+            except EngineError:
+                # The engine may only now have finished the same call from a server that was killed.
+                if await engine.call(action, "GET", path, tolerate={404}) is None:
+                    raise
             network = await engine.call(action, "GET", path)
         if self._settings.container_host or not engine.shares_network:
             return self._settings.container_host
@@ -162,7 +167,7 @@ class ContainerProvider(Provider):
         execution.address = address = _address(launch, args, details["NetworkSettings"])
         self._addresses.setdefault(launch.job_id, {})[launch.op_id] = address
         if address.ports:
-            places = ", ".join(f"{port} at {host}:{at}" for port, (host, at) in address.ports.items())
+            places = ", ".join(f"{port} at {host_port(*at)}" for port, at in address.ports.items())
             launch.on_progress(f"exposing {places}")
         return execution
 

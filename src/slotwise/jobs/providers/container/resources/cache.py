@@ -18,7 +18,7 @@ from typing import Final
 
 import msgspec
 
-from slotwise.jobs.providers.container.fetchable import stays_inside
+from slotwise.jobs.format.fetchable import stays_inside
 from slotwise.jobs.providers.container.progress import Progress
 from slotwise.jobs.providers.container.resources.download import download
 from slotwise.jobs.providers.container.resources.remote import FetchError, Remote, RemoteFile

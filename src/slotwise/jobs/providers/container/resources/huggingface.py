@@ -8,7 +8,7 @@ from urllib.parse import quote
 import msgspec
 from yarl import URL
 
-from slotwise.jobs.arguments import HuggingFaceResource
+from slotwise.jobs.format.arguments import HuggingFaceResource
 from slotwise.jobs.providers.container.resources.remote import FetchError, Remote, RemoteFile
 
 

@@ -5,9 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from slotwise.jobs.arguments import ContainerArgs, HuggingFaceResource, OllamaResource, Resource, S3Resource
+from slotwise.jobs.format.arguments import (
+    ContainerArgs,
+    HuggingFaceResource,
+    OllamaResource,
+    Resource,
+    S3Resource,
+)
+from slotwise.jobs.format.fetchable import locations, unfetchable
 from slotwise.jobs.providers.container.blueprint import mount_point
-from slotwise.jobs.providers.container.fetchable import locations, unfetchable
 from slotwise.jobs.providers.container.progress import Progress
 from slotwise.jobs.providers.container.resources import huggingface, ollama, s3
 from slotwise.jobs.providers.container.resources.cache import Cache

@@ -6,8 +6,8 @@ from typing import Annotated, Final
 import msgspec
 from yarl import URL
 
-from slotwise.jobs.arguments import OllamaResource
-from slotwise.jobs.providers.container.fetchable import parse_model
+from slotwise.jobs.format.arguments import OllamaResource
+from slotwise.jobs.format.fetchable import parse_model
 from slotwise.jobs.providers.container.resources.remote import FetchError, Remote, RemoteFile, anonymous
 
 _ACCEPT: Final = {"Accept": "application/vnd.docker.distribution.manifest.v2+json"}

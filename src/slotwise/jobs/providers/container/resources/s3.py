@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 from yarl import URL
 
 from slotwise import limits
-from slotwise.jobs.arguments import S3Bucket, S3Keys, S3Resource
-from slotwise.jobs.providers.container.fetchable import locations
+from slotwise.jobs.format.arguments import S3Bucket, S3Keys, S3Resource
+from slotwise.jobs.format.fetchable import locations
 from slotwise.jobs.providers.container.resources.remote import (
     FetchError,
     Refused,

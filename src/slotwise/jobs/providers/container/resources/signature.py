@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from yarl import URL
 
-from slotwise.jobs.arguments import S3Keys
+from slotwise.jobs.format.arguments import S3Keys
 
 _ALGORITHM: Final = "AWS4-HMAC-SHA256"
 _EMPTY_BODY: Final = hashlib.sha256().hexdigest()

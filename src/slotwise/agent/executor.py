@@ -1,0 +1,159 @@
+"""All that a worker can do for its server, and the answer to each thing that the server asks on a link."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from slotwise.agent.models import ServerResources, offered_models, relay_post, runner_for
+from slotwise.agent.ops import Ops
+from slotwise.agent.registration import describe
+from slotwise.agent.workspaces import Workspaces
+from slotwise.config.settings import Config
+from slotwise.errors import SlotwiseError
+from slotwise.jobs.providers.choice import Providers
+from slotwise.mesh.link import messages
+from slotwise.mesh.link.connection import Link, splice
+from slotwise.mesh.link.messages import (
+    CleanUp,
+    Done,
+    Hello,
+    Load,
+    Measure,
+    Post,
+    Preempt,
+    Prepare,
+    Prepared,
+    Ready,
+    Request,
+    Run,
+    Tunnel,
+    Unload,
+    Use,
+)
+from slotwise.mesh.link.stream import Stream
+from slotwise.mesh.records import INFERENCE, Registration
+from slotwise.runners.pool import ModelPool
+from slotwise.runners.progress import show_progress
+from slotwise.runners.system import read_system
+
+logger = logging.getLogger(__name__)
+
+
+class Executor:
+    def __init__(self, name: str, config: Config, folder: Path) -> None:
+        self._name, self.config = name, config
+        self.pool = ModelPool(ServerResources(self._preempt), folder)
+        self._providers = Providers(config.jobs, base_url=None)
+        self._workspaces = Workspaces(folder / "jobs", self._providers, self._tunnel)
+        self.ops = Ops(config.jobs, self._providers, self._workspaces, self.pool)
+        self._calls: Counter[str | None] = Counter()
+        self._link: Link | None = None
+
+    async def open(self) -> Registration:
+        await self._workspaces.end_survivors()
+        return await self.configure(self.config)
+
+    async def configure(self, config: Config) -> Registration:
+        """Returns what to register. If it raises, nothing has changed."""
+        containers = config.worker.max_ops != 0 and await self._has_container_engine()
+        system = await asyncio.to_thread(read_system)
+        with show_progress() as progress:
+            await self.pool.configure(config.runners, config.models, progress)
+        models = offered_models(self.pool)
+        registration = describe(self._name, config.worker, system, models, containers=containers)
+        self.config, self.ops.settings, self.ops.kinds = config, config.jobs, registration.workload_kinds
+        logger.info(
+            "Offering the models [%s] and the ops [%s].",
+            ", ".join(model.name for model in models),
+            ", ".join(kind for kind in registration.workload_kinds if kind != INFERENCE),
+        )
+        if self._link is not None:
+            with contextlib.suppress(SlotwiseError):  # The next greeting says the same.
+                await self._link.ask(self._ready(), messages.DONE)
+        return registration
+
+    async def close(self) -> None:
+        await self.ops.drop(list(self.ops.running))
+        self._workspaces.close()
+        await self._providers.close()
+        await self.pool.close()
+
+    def claims(self) -> list[str]:
+        calls = [claim_id for claim_id in self._calls if claim_id is not None]
+        return list(dict.fromkeys([*calls, *(op.run.claim_id for op in self.ops.running.values())]))
+
+    async def drop_claims(self, claim_ids: Collection[str]) -> None:
+        await self.ops.drop([name for name, op in self.ops.running.items() if op.run.claim_id in claim_ids])
+
+    async def greet(self, link: Link, epoch_id: str) -> None:
+        """The server sends work once this has returned."""
+        with link.open() as stream:
+            await stream.say(Hello(epoch_id, list(self.ops.running), self._workspaces.job_ids()))
+            welcome = await stream.hear(messages.WELCOME)
+            await self.ops.drop(welcome.stale_attempts)
+            for job_id in welcome.ended_jobs:
+                try:
+                    await self._workspaces.clean_up(job_id)
+                except SlotwiseError as error:
+                    logger.warning("Cannot clean up after %s: %s", job_id, error)
+            self._link = link
+            await stream.say(self._ready())
+            await stream.hear(messages.DONE)
+
+    async def serve(self, request: Request, stream: Stream) -> None:
+        match request:
+            case Post(use):
+                with self._counted(use):
+                    await relay_post(self.pool, request, stream)
+            case Load(use):
+                with self._counted(use):
+                    async with runner_for(self.pool, use) as client:
+                        await stream.say(client.features)
+            case Unload(model):
+                await self.pool.unload(model)
+                await stream.say(Done())
+            case Prepare(job_id, op_type):
+                self.ops.check_kind(op_type)
+                await stream.say(Prepared((await self._workspaces.route(job_id, op_type)).host))
+            case Run():
+                await self.ops.attend(request, stream)
+            case Measure(attempt_id):
+                await stream.say(await self.ops.measure(attempt_id))
+            case CleanUp(job_id):
+                await self._workspaces.clean_up(job_id)
+                await stream.say(Done())
+
+    async def _has_container_engine(self) -> bool:
+        try:
+            await self._providers.container.check()
+        except SlotwiseError:
+            return False
+        return True
+
+    def _ready(self) -> Ready:
+        return Ready({model.name: model.facts for model in self.pool.list() if model.facts})
+
+    @contextlib.contextmanager
+    def _counted(self, use: Use) -> Iterator[None]:
+        self._calls[use.claim_id] += 1
+        try:
+            yield
+        finally:
+            self._calls[use.claim_id] -= 1
+            if not self._calls[use.claim_id]:
+                del self._calls[use.claim_id]
+
+    async def _preempt(self, model: str) -> None:
+        if self._link is not None:
+            await self._link.ask(Preempt(model), messages.DONE)
+
+    async def _tunnel(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Through the link, an op needs neither a route to the server nor its certificate."""
+        with contextlib.closing(writer), contextlib.suppress(SlotwiseError):
+            if self._link is not None:
+                with self._link.open() as stream:
+                    await stream.say(Tunnel())
+                    await splice(stream, reader, writer)

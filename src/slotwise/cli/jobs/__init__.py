@@ -1,0 +1,1 @@
+"""What the commands of `slotwise job` are made of."""

@@ -1,0 +1,18 @@
+"""What a data directory holds, for the commands that check, back up and restore it."""
+
+from typing import Final
+
+from slotwise.auth import store as grants
+from slotwise.jobs import store as jobs
+from slotwise.ledger import directory, entries
+from slotwise.ledger.check import Contents
+from slotwise.mesh import store as mesh
+from slotwise.paths import ADMIN_TOKEN_FILE, MODELS_FILE
+from slotwise.telemetry import service as telemetry
+
+# A backup copies them in this order. Each comes before what it refers to, so a copied job has its logs, and
+# every grant that is named anywhere is in the copy.
+CONTENTS: Final = Contents(
+    files=(ADMIN_TOKEN_FILE, MODELS_FILE, f"{entries.LAYOUT.folder}/{directory.NOTE}"),
+    stores=(entries.LAYOUT, jobs.LAYOUT, mesh.LAYOUT, telemetry.LAYOUT, grants.LAYOUT),
+)

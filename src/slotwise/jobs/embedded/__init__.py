@@ -1,0 +1,1 @@
+"""`Job`, which runs one definition inside the calling program."""

@@ -1,0 +1,1 @@
+"""What a job does next, as a pure function of its state, a command and the time."""

@@ -1,0 +1,109 @@
+"""The stored state of a job and of its ops, and the moves between statuses.
+
+An op is `init` until the job starts and `pending` until its group does. It is `waiting` for its dependencies
+or for room, then `starting` (lease, GPU, pull, launch) and `running`. `restarting` covers both the end of
+the old attempt and the pause before the next. A restart can take an op out of any status that ends it.
+"""
+
+from typing import Final, Literal
+
+import msgspec
+
+from slotwise.jobs.format.arguments import RestartPolicy
+from slotwise.jobs.format.definition import Condition
+from slotwise.jobs.providers.base import Address, Handle
+
+Outcome = Literal["success", "failed", "stopped", "skipped"]
+OpStatus = Literal["init", "pending", "waiting", "starting", "running", "restarting", "stopping", Outcome]
+JobStatus = Literal["init", "running", "success", "failed"]
+StopReason = Literal["completed", "expired", "stopped", "restart", "quit", "unknown"]
+
+ENDED: Final[frozenset[OpStatus]] = frozenset(("success", "failed", "stopped", "skipped"))
+UNDER_WAY: Final[frozenset[OpStatus]] = frozenset(
+    ("waiting", "starting", "running", "restarting", "stopping")
+)
+
+# The moves from `starting`, `running` and `restarting` to `waiting` include those after a crash.
+MOVES: Final[dict[OpStatus, set[OpStatus]]] = {
+    "init": {"pending", "stopped", "skipped", "failed"},
+    "pending": {"waiting", "stopped", "skipped", "failed"},
+    "waiting": {"starting", "restarting", "success", "failed", "stopped", "skipped"},
+    "starting": {"running", "stopping", "restarting", "waiting", "failed"},
+    "running": {"stopping", "restarting", "waiting", "success", "failed"},
+    "restarting": {"waiting", "stopping", "success", "failed", "stopped", "skipped"},
+    "stopping": {"restarting", "success", "failed", "stopped"},
+    "success": {"pending", "waiting"},
+    "failed": {"pending", "waiting"},
+    "stopped": {"pending", "waiting"},
+    "skipped": {"pending", "waiting"},
+}
+
+OUTCOME_OF: Final[dict[StopReason, Outcome]] = {
+    "completed": "success",
+    "expired": "success",
+    "stopped": "stopped",
+    "restart": "stopped",
+    "quit": "failed",
+    "unknown": "failed",
+}
+
+
+class OpState(msgspec.Struct, kw_only=True, omit_defaults=True):
+    id: str
+    status: OpStatus = "init"
+    attempt: int = 0
+    live: bool = False
+    """Whether the attempt is in the driver's hands: from its launch until it has left nothing behind."""
+    started: bool = False
+    ready: bool = False
+    exit_code: int | None = None
+    error: str | None = None
+    stop_reason: StopReason | None = None
+    started_at_ms: int | None = None
+    ended_at_ms: int | None = None
+    results: dict[str, list[str]] = {}
+    address: Address | None = None
+    handle: Handle | None = None
+    worker_id: str | None = None
+    """Where its last attempt ran, if not on the server."""
+
+    outcome: Outcome | None = None
+    """How a `stopping` op will end."""
+    may_retry: bool = True
+    cleared: bool = False
+    """Its conditions were met, and an automatic restart does not ask again."""
+    deadline_ms: int | None = None
+    resume_at_ms: int | None = None
+    policy: RestartPolicy | None = None
+    policy_restarts: int = 0
+    health_restarts: int = 0
+    retries: int = 0
+    quick_restarts: int = 0
+    """Automatic restarts in a row that each came soon after a start. They lengthen the pause."""
+
+    def meets(self, condition: Condition) -> bool | None:
+        """None while it may yet."""
+        ended = self.status in ENDED
+        met = {
+            "started": self.started,
+            "ready": self.ready and self.status in ("running", "success", "stopped"),
+            "completed": ended,
+            "succeeded": self.status == "success",
+        }[condition]
+        return met if met or ended else None
+
+
+class JobState(msgspec.Struct, kw_only=True, omit_defaults=True):
+    status: JobStatus = "init"
+    stop_reason: StopReason | None = None
+    error: str | None = None
+    group_index: int = -1
+    """The last group that has been opened."""
+    cleaning: bool = False
+    """Every op has ended, and the job will once nothing of it is left."""
+    started_at_ms: int | None = None
+    ended_at_ms: int | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ("success", "failed")

@@ -1,0 +1,1 @@
+"""The job format: from a file to a checked plan, and from an op's literals to its arguments."""

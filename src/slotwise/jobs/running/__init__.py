@@ -1,0 +1,1 @@
+"""Carries out what the engine decides, on the providers, and reports back to it."""

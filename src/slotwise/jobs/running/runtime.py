@@ -1,0 +1,66 @@
+"""What jobs draw on. A server supplies all of it; a program that runs a job itself, as much as it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from slotwise import limits
+from slotwise.admission.priorities import NamedPriority
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
+from slotwise.jobs.providers.choice import Providers
+from slotwise.jobs.settings import JobSettings
+from slotwise.jobs.store import JobRecord, JobStore
+from slotwise.telemetry.service import Telemetry
+
+if TYPE_CHECKING:
+    from slotwise.admission.scheduler import AsyncScheduler
+    from slotwise.runners.pool import ModelPool
+
+
+@dataclass(kw_only=True, eq=False)
+class Runtime:
+    settings: JobSettings
+    store: JobStore
+    telemetry: Telemetry
+    providers: Providers
+    scheduler: AsyncScheduler | None = None
+    models: ModelPool | None = None
+    """Its memory plan is where ops reserve GPUs."""
+    base_url: str | None = None
+    """Of the OpenAI API, as a process on this host reaches it."""
+    authority: Authority | None = None
+    api_key: str | None = None
+    """What every op gets when there is no authority to make keys."""
+    listen: Callable[[str], AbstractAsyncContextManager[int]] | None = None
+
+    def scratch_dir(self, job_id: str) -> Path:
+        return self.store.folder / "work" / job_id
+
+    @contextmanager
+    def op_key(
+        self, job: JobRecord, op_id: str, unblocks: int, priority: NamedPriority
+    ) -> Iterator[str | None]:
+        """A key for model calls that ends with the block. A job whose grant cannot make them gets none."""
+        owner = job.owner
+        if self.authority is None or (owner is not None and not owner.allows("inference")):
+            yield self.api_key
+            return
+        terms = Terms(
+            subject=owner.subject if owner else Subject("workload", job.job_id),
+            capabilities=("inference",),
+            ttl_seconds=limits.GRANT_TTL_S,
+            default_priority=priority,
+        )
+        # admin.token is replaced from time to time, which must not cut off a running job.
+        parent = None if owner is None or owner.root else owner
+        context = {"job_id": job.job_id, "op_id": op_id, "unblocks": unblocks}
+        grant, token = self.authority.issue_transient(terms, parent=parent, context=context)
+        try:
+            yield token
+        finally:
+            self.authority.end(grant.grant_id)

@@ -1,0 +1,132 @@
+"""A store's files as they lie on the disk: making them whole, and judging them without mapping them."""
+
+import fcntl
+import os
+import re
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Final
+
+import lmdb
+import lmdb.verify
+
+from slotwise.errors import StorageError
+from slotwise.files import flush, is_locked
+
+DATA: Final = "data.mdb"
+LOCK: Final = "lock.mdb"
+META_TABLE: Final = "meta"
+FORMAT_KEY: Final = b"format"
+READERS: Final = 1024
+
+_LOCK_BYTES: Final = 4096 + 64 * READERS
+# Of a meta page: the page size, and the number of its commit.
+_META: Final = struct.Struct("=40xI100xQ")
+_WALKS: Final = 20
+# The verifier objects to two things that LMDB does to sound files: it leaves room for a free list unused, and
+# keeps the spare pages of a value that shrinks within one commit, which takes all three of these findings.
+_UNUSED_ROOM: Final = "count 0 does not match"
+_SPARE_PAGES: Final = re.compile("header mp_pages|overflow pages, record says|a leak")
+
+
+class Damaged(StorageError):
+    code = "damaged"
+
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(
+            f"{folder / DATA} is damaged: {problem}. It is left as it is. Run `slotwise ledger check`, then "
+            "`slotwise ledger restore BACKUP`, or move its folder away to start without it"
+        )
+        self.problem = problem
+
+
+def was_created(folder: Path) -> bool:
+    """The lock file is made second, so it tells a deleted data file from one that is yet to come."""
+    is_unmounted = folder.is_symlink() and not folder.exists()
+    return is_unmounted or (folder / LOCK).exists() or (folder / DATA).exists()
+
+
+def create(folder: Path, version: int, tables: Iterable[str]) -> None:
+    """The file appears complete, so one that is empty or lacks a table is damaged, and never new."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    draft, names = folder / f"{DATA}.new", [name.encode() for name in (META_TABLE, *tables)]
+    turn = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        if was_created(folder):
+            return
+        draft.unlink(missing_ok=True)
+        with (
+            lmdb.open(
+                os.fsencode(draft), subdir=False, lock=False, max_dbs=len(names), mode=0o600, lib_version=0
+            ) as env,
+            env.begin(write=True) as txn,
+        ):
+            meta, *_ = [env.open_db(name, txn) for name in names]
+            txn.put(FORMAT_KEY, b"%d" % version, db=meta)
+        draft.rename(folder / DATA)
+        flush(folder, folder.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+        os.close(turn)
+
+
+# Closing the lock file drops this process's locks on it, so the next two are for a store not yet open.
+
+
+def is_open_elsewhere(folder: Path) -> bool:
+    """LMDB shares a lock on the first byte among all who have the store open."""
+    return is_locked(folder / LOCK)
+
+
+def reserve_lock_file(folder: Path) -> None:
+    """LMDB would leave it sparse and map it, which on a full disk is a SIGBUS."""
+    lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        os.posix_fallocate(lock, 0, _LOCK_BYTES)
+    finally:
+        os.close(lock)
+
+
+def size_bytes(folder: Path) -> int:
+    """LMDB would take a missing or empty file for a new store, and write over it."""
+    try:
+        size = (folder / DATA).stat().st_size
+    except FileNotFoundError:
+        raise Damaged(folder, "it is missing") from None
+    if not size:
+        raise Damaged(folder, "it is truncated to nothing")
+    return size
+
+
+def verify_pages(folder: Path) -> None:
+    """Walks every live page. If others write meanwhile, the caller holds a read transaction.
+
+    A commit at the very start of a walk can still spoil it, but never twice in the same way.
+    """
+    previous = None
+    for _ in range(_WALKS):
+        if (problem := _first_problem(folder / DATA)) is None:
+            return
+        if problem == previous:
+            break
+        previous = problem
+    raise Damaged(folder, f"it is truncated ({problem})" if "beyond EOF" in str(problem) else str(problem))
+
+
+def _first_problem(data: Path) -> str | None:
+    try:
+        findings: list[str] = lmdb.verify.verify(str(data))  # type: ignore[no-untyped-call]
+    except (lmdb.verify.VerifyError, struct.error) as error:
+        return str(error)
+    findings = [each for each in findings if _UNUSED_ROOM not in each]
+    kinds = {match and match[0] for match in map(_SPARE_PAGES.search, findings)}
+    if findings and (None in kinds or len(kinds) < 3):
+        return findings[0]
+    # LMDB follows the meta page with the higher number, so a changed number would silently undo a commit.
+    with data.open("rb", buffering=0) as file:
+        head = file.read(64 << 10)
+    page_bytes, even = _META.unpack_from(head)
+    _, odd = _META.unpack_from(head, page_bytes)
+    return None if abs(even - odd) == 1 else f"its meta pages are of the commits {even} and {odd}"

@@ -1,0 +1,80 @@
+"""Who has a data directory open. Its users share a lock on the directory, and a restore takes it alone."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+from slotwise.errors import Conflict, InvalidInput, StorageError
+
+RESTORING: Final = "restoring"
+"""A folder that exists for as long as the directory is neither the old one nor the restored one."""
+MANIFEST: Final = "manifest.json"
+
+
+def is_backup(folder: Path) -> bool:
+    try:
+        return b'"slotwise_version"' in (folder / MANIFEST).read_bytes()
+    except OSError:
+        return False
+
+
+def refuse_backup(data_dir: Path) -> None:
+    """Opening a store to write changes it, and a backup that has changed cannot be restored."""
+    if is_backup(data_dir):
+        remedy = "restore it into another directory with `slotwise ledger restore`"
+        raise InvalidInput(f"{data_dir} is a backup, which must stay as it is; {remedy}", code="is_a_backup")
+
+
+@contextlib.contextmanager
+def present(data_dir: Path) -> Iterator[None]:
+    with _locked(data_dir, fcntl.LOCK_SH) as locked:
+        if not locked:
+            raise StorageError(f"{data_dir} is being restored; try again when that ends", code="restoring")
+        if (data_dir / RESTORING).exists():
+            raise StorageError(
+                f"a restore of {data_dir} was interrupted; run `slotwise ledger restore` again",
+                code="restoring",
+            )
+        yield
+
+
+@contextlib.contextmanager
+def alone(data_dir: Path) -> Iterator[None]:
+    with _locked(data_dir, fcntl.LOCK_EX) as locked:
+        if not locked:
+            users = ", ".join(_users(data_dir)) or "a process of another user or container"
+            raise Conflict(f"{data_dir} is open in {users}; stop that first", code="data_dir_in_use")
+        yield
+
+
+@contextlib.contextmanager
+def _locked(data_dir: Path, kind: int) -> Iterator[bool]:
+    """The lock is given up by closing, since unlocking in a forked child would take it from the parent."""
+    fd = os.open(data_dir, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(fd, kind | fcntl.LOCK_NB)
+            locked = True
+        except BlockingIOError:
+            locked = False
+        yield locked
+    finally:
+        os.close(fd)
+
+
+def _users(data_dir: Path) -> Iterator[str]:
+    """By name and pid. A command line could hold a grant."""
+    wanted = data_dir.resolve()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if int(process.name) != os.getpid() and wanted in _open_paths(process):
+                yield f"{(process / 'comm').read_text(errors='replace').strip()} (pid {process.name})"
+
+
+def _open_paths(process: Path) -> Iterator[Path]:
+    for descriptor in (process / "fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield descriptor.readlink()

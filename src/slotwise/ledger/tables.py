@@ -1,0 +1,95 @@
+"""What a store holds, and a transaction on its tables.
+
+LMDB has no checksums, so each value is sealed: the CRC-32 of its key and itself follows it.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Final, NamedTuple
+
+from slotwise.ledger.datafile import Damaged
+
+_SEAL_BYTES: Final = 4
+# The longest key that LMDB takes.
+_KEY_BYTES: Final = 511
+
+
+class Layout(NamedTuple):
+    """One store of a data directory."""
+
+    folder: str
+    version: int
+    tables: tuple[str, ...]
+    decode: "Callable[[Transaction], object]"
+    """Decodes every record, and raises at one that is malformed."""
+    on_restore: "Callable[[Transaction, Transaction | None], str | None] | None" = None
+    """Amends a restored copy, given the store that it replaces if that is sound. May return a warning."""
+    sealed: bool = True
+    """False if the values have checksums of their own, and are reached through `raw`."""
+
+
+class Transaction:
+    """Keys and values come as bytes, or as views if it was begun with `buffers`."""
+
+    __slots__ = ("_tables", "path", "raw")
+
+    def __init__(self, path: Path, tables: Mapping[str, Any], raw: Any) -> None:
+        self.path, self._tables = path, tables
+        self.raw = raw
+        """LMDB's own, on the layout's first table."""
+
+    def get(self, table: str, key: bytes) -> Any:
+        """None if there is no such row."""
+        value = self.raw.get(key, db=self._tables[table])
+        return None if value is None else self._unseal(table, key, value)
+
+    def put(self, table: str, key: bytes, value: bytes | bytearray) -> None:
+        self.raw.put(key, value + _seal(key, value), db=self._tables[table])
+
+    def delete(self, table: str, key: bytes) -> None:
+        self.raw.delete(key, db=self._tables[table])
+
+    def delete_all(self, table: str, prefix: bytes, below: bytes | None = None) -> None:
+        cursor = self.raw.cursor(self._tables[table])
+        cursor.set_range(prefix)
+        while cursor.key().startswith(prefix) and (below is None or cursor.key() < below):
+            cursor.delete()
+
+    def count(self, table: str) -> int:
+        return int(self.raw.stat(self._tables[table])["entries"])
+
+    def rows(self, table: str, prefix: bytes = b"", start: bytes = b"") -> Iterator[tuple[Any, Any]]:
+        """The rows under `prefix` in order, from the key `start` if one is given."""
+        cursor = self.raw.cursor(self._tables[table])
+        return self._under(table, prefix, cursor if cursor.set_range(start or prefix) else ())
+
+    def rows_before(self, table: str, end: bytes, prefix: bytes = b"") -> Iterator[tuple[Any, Any]]:
+        """The rows under `prefix` whose keys are below `end`, last first."""
+        cursor = self.raw.cursor(self._tables[table])
+        found = cursor.prev() if cursor.set_range(end) else cursor.last()
+        return self._under(table, prefix, cursor.iterprev() if found else ())
+
+    def verify(self, table: str, *, sealed: bool) -> None:
+        """A damaged branch page hides a row from a lookup and not from a scan, so this does both."""
+        for key, value in self.raw.cursor(self._tables[table]):
+            if not 0 < len(key) <= _KEY_BYTES or self.raw.get(key, db=self._tables[table]) is None:
+                raise Damaged(self.path, f"a record of the table {table} cannot be found by its key")
+            if sealed:
+                self._unseal(table, key, value)
+
+    def _under(self, table: str, prefix: bytes, rows: Any) -> Iterator[tuple[Any, Any]]:
+        for key, value in rows:
+            if key[: len(prefix)] != prefix:
+                return
+            yield key, self._unseal(table, key, value)
+
+    def _unseal(self, table: str, key: bytes, stored: Any) -> Any:
+        value = stored[:-_SEAL_BYTES]
+        if stored[-_SEAL_BYTES:] != _seal(key, value):
+            raise Damaged(self.path, f"a record of the table {table} fails its checksum")
+        return value
+
+
+def _seal(key: bytes, value: bytes | bytearray) -> bytes:
+    return zlib.crc32(value, zlib.crc32(key)).to_bytes(_SEAL_BYTES, "little")

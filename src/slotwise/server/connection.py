@@ -1,0 +1,104 @@
+"""aiohttp's side of one connection: the limits on a request's head, and the access log."""
+
+import asyncio
+import logging
+from typing import Final
+
+from aiohttp import web
+from aiohttp.abc import AbstractAccessLogger
+from aiohttp.http import HttpProcessingError
+
+from slotwise import limits
+from slotwise.errors import InvalidInput
+from slotwise.server.replies import TooSlow, error_reply
+from slotwise.server.request_ids import request_id
+
+_NOT_HTTP: Final = (
+    f"the request is not well-formed HTTP/1.1 with at most {limits.HEADERS} headers, "
+    f"and at most {limits.HEADER_BYTES} bytes in its path and in each header"
+)
+
+access_logger = logging.getLogger("slotwise.access")
+protocol_logger = logging.getLogger("slotwise.server.http")
+# A body that cannot be decoded is the sender's fault, and aiohttp's report would quote it.
+protocol_logger.addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+)
+
+
+class Connection(web.RequestHandler):
+    """By itself, aiohttp cannot tell a connection that has sent half a head from an idle one."""
+
+    __slots__ = ("_head_timer",)
+
+    def __init__(self, server: web.Server, *, access_log: bool) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            logger=protocol_logger,
+            access_log=access_logger if access_log else None,  # type: ignore[arg-type]
+            access_log_class=_AccessLog,
+            keepalive_timeout=limits.IDLE_CONNECTION_MS / 1000,
+            max_line_size=limits.HEADER_BYTES,
+            max_field_size=limits.HEADER_BYTES,
+            max_headers=limits.HEADERS,
+        )
+        self._head_timer: asyncio.TimerHandle | None = None
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        awaits_head = not self._request_count or (self._waiter is not None and not self._waiter.done())
+        if not awaits_head:
+            self._stop_head_timer()
+        elif self._head_timer is None and data.strip():
+            self._head_timer = self._loop.call_later(limits.SLOW_SENDER_MS / 1000, self._refuse_slow_head)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._stop_head_timer()
+        super().connection_lost(exc)
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """aiohttp's own refusal of a head is plain text that quotes the head, secrets included."""
+        if status != InvalidInput.status:
+            return super().handle_error(request, status, exc, message)
+        reply = error_reply("", InvalidInput(_NOT_HTTP, code="malformed_request"))
+        reply.force_close()
+        return reply
+
+    def _stop_head_timer(self) -> None:
+        if self._head_timer is not None:
+            self._head_timer.cancel()
+            self._head_timer = None
+
+    def _refuse_slow_head(self) -> None:
+        body = error_reply("", TooSlow(f"a request must arrive within {limits.SLOW_SENDER_MS} ms")).body
+        assert isinstance(body, bytes)
+        if self.transport is not None:
+            self.transport.write(
+                b"HTTP/1.1 408 Request Timeout\r\nContent-Type: application/json\r\nConnection: close\r\n"
+                b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
+            )
+        self.force_close()
+
+
+class _AccessLog(AbstractAccessLogger):
+    """Leaves out the query and the headers, which can hold secrets."""
+
+    def log(self, request: web.BaseRequest, response: web.StreamResponse, time: float) -> None:
+        call = {
+            "peer": request.remote or "-",
+            "method": request.method,
+            "path": request.rel_url.raw_path,
+            "status": response.status,
+            "duration_ms": round(time * 1000, 1),
+        }
+        admission_id = response.headers.get("X-Slotwise-Request-Id")
+        ids = {"request_id": request_id(request), "inference_request_id": admission_id}
+        tail = f" {admission_id}" if admission_id else ""
+        self.logger.info("%s %s %s %d %.1f ms%s", *call.values(), tail, extra={"fields": call | ids})

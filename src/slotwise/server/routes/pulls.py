@@ -1,0 +1,107 @@
+"""Pulling models and removing them, in Slotwise's own form and in Ollama's."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import web
+
+from slotwise.errors import NotFound, SlotwiseError
+from slotwise.gateway.channel import Channel
+from slotwise.gateway.dialects import ollama
+from slotwise.gateway.events import Json
+from slotwise.gateway.fields import Fields, present
+from slotwise.gateway.ticket import find_model
+from slotwise.runners.catalogue import Model
+from slotwise.runners.progress import Progress
+from slotwise.server.access import caller_of, grant_of
+from slotwise.server.parts import PARTS
+from slotwise.server.replies import json_reply, read_json, read_struct
+
+Report = Progress | Model | SlotwiseError
+"""A step of a pull, or its outcome."""
+
+routes = web.RouteTableDef()
+
+
+class PullRequest(msgspec.Struct, forbid_unknown_fields=True):
+    model: str
+    refresh: bool = False
+
+
+@routes.post("/v1/models/pull")
+async def pull(request: web.Request) -> web.StreamResponse:
+    asked = await read_struct(request, PullRequest)
+    return await _stream_pull(request, asked, _own_line)
+
+
+@routes.delete("/v1/models/{id:.+}")
+async def remove(request: web.Request) -> web.Response:
+    name = request.match_info["id"]
+    await request.app[PARTS].models.remove(name)
+    return json_reply({"id": name, "object": "model", "deleted": True})
+
+
+@routes.post("/api/pull")
+async def ollama_pull(request: web.Request) -> web.StreamResponse:
+    """A model that is already served succeeds at once, since many tools pull before every use."""
+    parts, fields = request.app[PARTS], Fields(await read_json(request))
+    name, stream = ollama.model_name(fields), fields.take("stream", bool) is not False
+    with contextlib.suppress(NotFound):
+        served = find_model(parts.gateway.models.catalogue_for(grant_of(request)), name, caller_of(request))
+        return json_reply(_ollama_line(served))
+    if stream:
+        return await _stream_pull(request, PullRequest(name), _ollama_line)
+    return json_reply(_ollama_line(await parts.models.pull(name)))
+
+
+@routes.delete("/api/delete")
+async def ollama_delete(request: web.Request) -> web.Response:
+    await request.app[PARTS].models.remove(ollama.model_name(Fields(await read_json(request))))
+    return json_reply({"status": "success"})
+
+
+async def _stream_pull(
+    request: web.Request, asked: PullRequest, as_line: Callable[[Report], Json]
+) -> web.StreamResponse:
+    """JSON lines. A failure before the first of them is a real status."""
+    parts, steps = request.app[PARTS], asyncio.Queue[Progress | None]()
+    pulling = asyncio.create_task(parts.models.pull(asked.model, steps.put_nowait, refresh=asked.refresh))
+    pulling.add_done_callback(lambda _: steps.put_nowait(None))
+    settings = parts.gateway.settings
+    with Channel(request, {}, ollama.JSON_LINES, ollama.PING, settings.stream_grace, settings) as channel:
+        try:
+            while step := await steps.get():
+                await channel.write(ollama.line(as_line(step)))
+            await channel.end(ollama.line(as_line(pulling.result())))
+        except SlotwiseError as error:
+            if channel.response is None:
+                raise
+            await channel.end(ollama.line(as_line(error)))
+        finally:
+            pulling.cancel()
+    return channel.outcome()
+
+
+def _own_line(report: Report) -> Json:
+    match report:
+        case Progress():
+            return present(**msgspec.structs.asdict(report))
+        case Model():
+            return {
+                "status": "success",
+                "model": report.name,
+                "path": report.weights and str(report.weights.path),
+            }
+    return report.to_wire()
+
+
+def _ollama_line(report: Report) -> Json:
+    match report:
+        case Progress(status, completed, total):
+            # Ollama's clients keep one progress bar for each digest.
+            return present(status=status, completed=completed, total=total, digest=status if total else None)
+        case Model():
+            return {"status": "success"}
+    return {"error": report.message}
