@@ -4,7 +4,7 @@ import argparse
 import importlib
 
 from bench import report
-from bench.harness import ROOT
+from bench.harness import RESULTS
 
 SUITES = (
     "core",
@@ -30,12 +30,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)!r}")
-    results = ROOT / "bench" / "results"
-    results.mkdir(exist_ok=True)
+    RESULTS.mkdir(exist_ok=True)
     for suite in arguments.suites or SUITES:
         rows = importlib.import_module(f"bench.{suite}").run(arguments.quick)
         print(f"\n## {suite}\n\n{report.table(rows)}", flush=True)
-        report.save(rows, results / suite)
+        report.save(rows, RESULTS / suite)
 
 
 if __name__ == "__main__":

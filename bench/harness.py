@@ -18,6 +18,7 @@ import psutil
 T = TypeVar("T")
 
 ROOT = Path(__file__).resolve().parent.parent
+RESULTS = ROOT / "bench" / "results"
 CACHE = ROOT / ".cache"
 """Where peers that are not on the PATH are installed."""
 

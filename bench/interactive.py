@@ -22,7 +22,10 @@ from bench import inference
 from bench.harness import CACHE, Row, free_port, running
 from bench.inference import CONTEXT, SETTINGS, SLOTS, THREADS, Serving, ask
 from slotwise import AsyncScheduler
-from slotwise.gateway import Gateway
+from slotwise.core.caller import EMBEDDED
+from slotwise.gateway.dialects.openai import Chat
+from slotwise.gateway.service import Gateway
+from slotwise.gateway.ticket import write_ticket
 from slotwise.runners.pool import ModelPool
 from slotwise.runners.settings import ModelSettings, RunnerSettings
 from tests.support.models import real_llama_server, real_model
@@ -158,7 +161,8 @@ async def served_before_a_question(data_dir: Path) -> int:
 
         async def call(priority: str | None) -> None:
             body = {"model": "smol", "messages": [{"role": "user", "content": story(0)}], "max_tokens": 1}
-            await gateway.chat(body, priority=priority)
+            chat = Chat(body)
+            await gateway.answer(write_ticket(pool.catalogue, chat.body, EMBEDDED, priority=priority), chat)
             served.append(priority)
 
         async def until_queued(count: int) -> None:

@@ -17,8 +17,8 @@ from typing import Any
 
 from bench.harness import Row, alternate, free_port, private_bytes, running
 from slotwise.client.transport import Transport
-from slotwise.jobs.source import parse
-from slotwise.jobs.validation import validate
+from slotwise.jobs.format.source import parse
+from slotwise.jobs.format.validation import validate
 
 MIB = 1 << 20
 PARALLEL = os.cpu_count() or 1

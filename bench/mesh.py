@@ -20,7 +20,8 @@ import msgspec
 import uvloop
 
 from bench.harness import SERVER_CORE, Row, alternate, cpu_seconds, free_port, running
-from slotwise.auth import Authority, Subject, Terms
+from slotwise.auth.authority import Authority
+from slotwise.auth.grant import Subject, Terms
 from slotwise.client.mesh import AsyncMeshClient, AsyncWorkerClient
 from slotwise.mesh.eligibility import rank
 from slotwise.mesh.records import Heartbeat, Registration, Workload
@@ -151,7 +152,7 @@ def _timer(registry: Registry, workloads_for: Callable[[Registry], list[Workload
     def microseconds() -> float:
         workloads, start = workloads_for(registry), time.process_time()
         for token, workload in enumerate(workloads):
-            worker = registry.choose(workload)
+            worker = registry.selector.choose(workload)
             assert worker is not None
             registry.claim(worker.worker_id, "request", token, workload, print).release()
         return (time.process_time() - start) / len(workloads) * 1e6
