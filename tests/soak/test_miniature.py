@@ -1,7 +1,9 @@
 """The soak as `make soak` runs it, at small sizes."""
 
 import contextlib
+import os
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -11,9 +13,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.programs import ROOT
 from tests.support.server import environment, eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
+
+# Whatever the soak starts inherits this limit, which binds real-time threads alone, and is known by it.
+MARK = resource.RLIMIT_RTTIME, (10**12 + os.getpid(),) * 2
 
 
 @pytest.fixture
@@ -27,21 +33,22 @@ def folder():
 def soak(folder, *arguments):
     command = [sys.executable, "-m", "tests.soak", "--seed", "1", *arguments]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], env=environment(TMPDIR=folder), **output
-    ) as run:
+    place = {"cwd": ROOT, "env": environment(TMPDIR=folder)}
+    with subprocess.Popen(command, preexec_fn=lambda: resource.setrlimit(*MARK), **place, **output) as run:
         try:
             yield run
         finally:
             run.kill()
 
 
-def processes_under(folder):
-    """Whatever the soak starts has its temporary folder in there."""
-    everyone = psutil.process_iter(["environ"])
-    return [
-        each for each in everyone if (each.info["environ"] or {}).get("TMPDIR", "").startswith(str(folder))
-    ]
+def states():
+    """Those of the soak's live processes."""
+    found = set()
+    for each in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if each.rlimit(MARK[0]) == MARK[1]:
+                found.add(each.status())
+    return found - {psutil.STATUS_ZOMBIE}
 
 
 def test_every_part_passes_and_leaves_nothing(folder):
@@ -53,23 +60,19 @@ def test_every_part_passes_and_leaves_nothing(folder):
     assert re.findall(r"(\w+): passed", output) == ["kills", "fencing", "flat"]
     assert re.search(r"SIGKILLs +8\n", output)
     assert not any(folder.iterdir())
-    eventually(lambda: not processes_under(folder))
+    eventually(lambda: not states())
 
 
 def test_a_part_that_runs_out_of_time_fails(folder):
     with soak(folder, "fencing", "--timeout", "0.5") as run:
         assert "did not end within --timeout" in run.communicate()[0]
     assert run.returncode == 1
-    eventually(lambda: not processes_under(folder))
+    eventually(lambda: not states())
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_soak_not_even_a_stopped_one(folder, number):
-    def has_a_stopped_holder():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return any(each.status() == psutil.STATUS_STOPPED for each in processes_under(folder))
-
     with soak(folder, "fencing") as run:
-        eventually(has_a_stopped_holder, 120)
+        eventually(lambda: psutil.STATUS_STOPPED in states(), 120)
         run.send_signal(number)
-        eventually(lambda: not processes_under(folder))
+        eventually(lambda: not states())
