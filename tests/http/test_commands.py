@@ -18,6 +18,7 @@ from slotwise.cli.local_server import is_served
 from slotwise.cli.main import slotwise
 from slotwise.client.address import locate
 from tests.http.blocking import load, totals
+from tests.support.processes import alive
 from tests.support.server import SLOTWISE, Server, environment, eventually, run_cli
 
 # Prints its own pid and that of an orphan, in another session, that ignores SIGTERM.
@@ -68,11 +69,7 @@ def tree_of(process):
 
 
 def are_gone(processes):
-    def is_alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    return not any(map(is_alive, processes))
+    return not any(alive(each.pid) for each in processes)
 
 
 def test_hold_waits_aloud_and_gives_the_command_its_lease(place, name, hold):

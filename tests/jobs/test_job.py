@@ -15,6 +15,7 @@ from slotwise.errors import Conflict, NotFound, StorageError
 from slotwise.jobs.store import JobStore
 from slotwise.telemetry.types import Sample
 from tests.support.jobs import FOREVER, by_id, chat, container, free_port, job, op, python, statuses
+from tests.support.processes import alive
 from tests.support.programs import missing
 
 QUICK = JobSettings(stop_grace=0.3, restart_delay=0.005, health_interval=0.02)
@@ -189,7 +190,7 @@ async def test_a_stop_leaves_nothing_of_the_process_tree():
         await until(lambda: len(each.get_by_path("tree", "results.pids") or []) == 2)
         processes = [psutil.Process(int(pid)) for pid in each.get_by_path("tree", "results.pids")]
         await each.stop()
-        assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        assert not [p for p in processes if alive(p.pid)]
         assert (each.status, each.describe()["stop_reason"], state(each, "tree")["status"]) == (
             "success",
             "stopped",

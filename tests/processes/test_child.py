@@ -14,6 +14,7 @@ import uvloop
 from slotwise.processes.child import describe_exit, spawn
 from slotwise.processes.stopping import end_survivor
 from slotwise.processes.tree import NO_TAG, TAG_LIMIT, Identity
+from tests.support.processes import alive
 from tests.support.server import eventually
 
 # Processes that try to get away. Each prints its pid.
@@ -21,13 +22,6 @@ STUBBORN = "sh -c 'trap \"\" TERM; echo $$; exec sleep 60' &"
 NEW_SESSION = "setsid sh -c 'echo $$; exec sleep 60' &"
 DAEMON = "(env -i setsid /bin/sh -c 'trap \"\" TERM; echo $$; exec /bin/sleep 60' &);"
 ESCAPES = f"{STUBBORN} {NEW_SESSION} {DAEMON}"
-
-
-def alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 async def spawn_with_pids(script, count):

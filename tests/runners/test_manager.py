@@ -12,6 +12,7 @@ from slotwise.runners.models.weights import open_weights
 from slotwise.runners.settings import LoadOptions
 from tests.support.fake_runner import FakeRunner, text
 from tests.support.models import tiny_gguf
+from tests.support.processes import alive
 
 EVENTS = ("spawning", "launched", "loading", "loaded", "exit", "error", "killed")
 
@@ -155,7 +156,7 @@ async def test_a_forking_wrapper_that_ignores_sigterm_is_killed(tmp_path, model)
         await manager.load(instance := await manager.spawn(model))
         runner = psutil.Process(fake.events("launch")[0]["pid"])
         assert runner.pid != instance.pid
-    assert not runner.is_running() or runner.status() == psutil.STATUS_ZOMBIE
+    assert not alive(runner.pid)
 
 
 async def test_leaving_a_reply_frees_the_runners_slot(manager, fake, model):

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.fake_runner import FakeRunner, text
 from tests.support.models import tiny_gguf
+from tests.support.processes import alive
 from tests.support.server import Server, eventually, run_cli
 
 REPO = "acme/Tiny-GGUF"
@@ -198,11 +199,4 @@ def test_no_runner_survives_a_killed_server(tmp_path):
         family = psutil.Process(server.pid).children(recursive=True)
         assert fake.events("launch")[0]["pid"] in [process.pid for process in family]
         server.kill()
-
-        def is_gone(process):
-            try:
-                return process.status() == psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return True
-
-        eventually(lambda: all(map(is_gone, family)))
+        eventually(lambda: not any(alive(each.pid) for each in family))

@@ -7,6 +7,7 @@ from contextlib import closing
 import psutil
 import pytest
 
+from tests.support.processes import alive
 from tests.support.server import Server, eventually
 
 CONFIG = "[server]\nworkers = 2\n[resources.gpu0]\ncapacity = 1"
@@ -48,13 +49,6 @@ def connect_to_both(server):
     }
     assert sorted(leads.values()) == [False, True]
     return [by_pid[pid] for pid in sorted(by_pid, key=leads.get, reverse=True)]
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.fixture(scope="module")
@@ -104,7 +98,7 @@ def test_dead_workers_are_replaced_with_the_last_good_configuration_while_calls_
     os.kill(server.pid, signal.SIGSTOP)
     try:
         os.kill(leader.pid, signal.SIGKILL)
-        eventually(lambda: is_gone(leader.pid))
+        eventually(lambda: not alive(leader.pid))
         follower.call("GET", "/health")
         follower.begin("GET", "/v1/runners")
     finally:
@@ -112,7 +106,7 @@ def test_dead_workers_are_replaced_with_the_last_good_configuration_while_calls_
     assert follower.finish()[0] == 200
 
     os.kill(follower.pid, signal.SIGKILL)
-    eventually(lambda: is_gone(follower.pid))
+    eventually(lambda: not alive(follower.pid))
     for connection in connect_to_both(server):
         with closing(connection):
             assert connection.pid not in (leader.pid, follower.pid)
@@ -128,7 +122,7 @@ def test_workers_end_with_their_parent(tmp_path, number):
         assert len(workers) == 2
         server.process.send_signal(number)
         assert server.process.wait() == (0 if number == signal.SIGTERM else -number)
-        eventually(lambda: all(is_gone(worker.pid) for worker in workers))
+        eventually(lambda: not any(alive(worker.pid) for worker in workers))
         assert "Traceback" not in server.log
 
 

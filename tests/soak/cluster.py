@@ -9,6 +9,7 @@ import psutil
 from tests.soak.history import RecordedClient, RecordedScheduler, Recorder
 from tests.soak.isolation import start
 from tests.soak.workload import ADMISSION, BRIEF_LEASE_MS, CAPACITIES, PAPERWORK, Pace, be_client
+from tests.support.processes import alive
 from tests.support.server import Server, eventually
 
 EMBEDDED_PROCESSES = 2
@@ -63,7 +64,7 @@ class Cluster:
         self.server.kill()
         for client in self.embedded + self.remote:
             self._kill_client(client)
-        eventually(lambda: all(map(_is_dead, workers)), PATIENCE_S)
+        eventually(lambda: not any(alive(each.pid) for each in workers), PATIENCE_S)
         self.referee.close()
 
     def finish_clients(self):
@@ -84,7 +85,7 @@ class Cluster:
 
     def _all_workers(self):
         assert self.server.process.poll() is None, "the server has exited by itself"
-        workers = [each for each in psutil.Process(self.server.pid).children() if not _is_dead(each)]
+        workers = [each for each in psutil.Process(self.server.pid).children() if alive(each.pid)]
         return len(workers) == self._workers and sorted(workers, key=psutil.Process.create_time)
 
     def _connect(self, recorder):
@@ -100,10 +101,3 @@ class Cluster:
         name = f"{kind}{next(self._numbers)}"
         path = self.histories / name
         return start(be_client, lambda: connect(Recorder(path)), name, repertoires, self._seed, self.pace)
-
-
-def _is_dead(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
